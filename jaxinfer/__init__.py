@@ -1,0 +1,1 @@
+"""LLM inference where a request's output depends on that request alone, bit for bit."""

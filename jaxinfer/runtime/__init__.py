@@ -1,0 +1,1 @@
+"""What runs on the device: buckets, compiled steps, KV arrays and the sampler."""

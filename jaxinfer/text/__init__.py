@@ -1,0 +1,1 @@
+"""Tokenising, chat templates, incremental detokenising and stop strings."""

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+# Test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    """One cache for the whole run, shared by its workers and apart from the user's."""
+    root = tmp_path_factory.getbasetemp()
+    shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    os.environ.setdefault("JAXINFER_CACHE_DIR", str(shared / "programs"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper"):
+        import jax
+
+        if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+            pytest.skip("needs an H100 or H200")

@@ -1,0 +1,52 @@
+"""Small seeded Llama checkpoints, saved by transformers, for tests that need no download."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+# As awkward as real models: three query heads to a KV head, widths that 128 does not divide, and a
+# vocabulary that is odd and larger than the tokenizer's.
+SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 192,
+    "intermediate_size": 320,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+}
+BOS, EOS, END_OF_TURN = 256, 257, 258
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer():
+    """One token per byte, then BOS, EOS and END_OF_TURN. Plain text gets a BOS."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<|end|>"])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_model(folder, *, seed=0, dtype=torch.bfloat16, tokenizer=True, max_shard_size="5GB", **config):
+    """Weights are normals of deviation 1/sqrt(fan-in) and norms are near 1, so every layer matters."""
+    model = LlamaForCausalLM(LlamaConfig(**{"bos_token_id": BOS, "eos_token_id": EOS} | SHAPE | config))
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            weight.copy_(1 + 0.1 * noise if weight.ndim == 1 else noise / weight.shape[1] ** 0.5)
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return str(folder)
