@@ -1,0 +1,58 @@
+"""A model's settings, read at once, and its weights, read on demand."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.checkpoint import safetensors_format
+from jaxinfer.checkpoint.sources import Source, open_source, read_json
+from jaxinfer.checkpoint.tensors import LazyTensors, select_tensors
+from jaxinfer.models.config import ModelConfig
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    config: ModelConfig
+    stored_dtype: str | None
+    generation_config: dict[str, Any]
+    eos_token_ids: tuple[int, ...]
+
+    def tensors(self) -> LazyTensors:
+        """Fetches and checks all weights. Each lookup then reads one, in its stored dtype."""
+        return select_tensors(self.config, safetensors_format.stored_tensors(self.source), self.source.name)
+
+
+def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint:
+    """Opens a hub name, a Hugging Face folder or a converted folder, and touches no weights."""
+    source = open_source(model, revision)
+    settings = read_json(source.require(CONFIG))
+    try:
+        config = ModelConfig.from_hf(settings)
+    except ValueError as error:
+        raise ValueError(f"{CONFIG} of {source.name}: {error}") from None
+    stored_dtype = settings.get("dtype") or settings.get("torch_dtype")
+    if not isinstance(stored_dtype, str | None):
+        raise ValueError(
+            f"{CONFIG} of {source.name}: dtype must be a name like 'bfloat16', not {stored_dtype}"
+        )
+    generation_path = source.find(GENERATION_CONFIG)
+    generation_config = read_json(generation_path) if generation_path else {}
+    eos_token_ids = [
+        *_eos_token_ids(generation_config, f"{GENERATION_CONFIG} of {source.name}"),
+        *_eos_token_ids(settings, f"{CONFIG} of {source.name}"),
+    ]
+    return Checkpoint(source, config, stored_dtype, generation_config, tuple(dict.fromkeys(eos_token_ids)))
+
+
+def _eos_token_ids(settings: dict[str, Any], where: str) -> list[int]:
+    value = settings.get("eos_token_id")
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
+    if any(type(token) is not int for token in ids):
+        raise ValueError(f"{where}: eos_token_id must be a token id or a list of them, not {value!r}")
+    return ids
