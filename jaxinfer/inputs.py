@@ -1,0 +1,52 @@
+"""The forms that a prompt may take."""
+
+from collections.abc import Mapping
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+from jaxinfer._values import as_text, as_token_ids, is_collection, plain, refusal
+
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt", "parse_prompts"]
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    """Token ids, which are used as they are, even if their text is given too."""
+
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+
+
+PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
+
+_FORMS = 'a string, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
+
+
+def parse_prompts(prompts: Any) -> list[str | list[int]]:
+    """The text, or a copy of the token ids, of each prompt. Takes one prompt or an iterable of them."""
+    prompts = plain(prompts)
+    if not is_collection(prompts):
+        return [_parse("prompt 0", prompts)]
+    items = prompts if isinstance(prompts, list) else list(prompts)
+    if items and isinstance(plain(items[0]), int | float):
+        return [as_token_ids("prompt 0", items)]
+    return [_parse(f"prompt {index}", item) for index, item in enumerate(items)]
+
+
+def _parse(name: str, prompt: Any) -> str | list[int]:
+    if isinstance(prompt, str):
+        return as_text(name, prompt)
+    if is_collection(prompt):
+        return as_token_ids(name, prompt)
+    if not isinstance(prompt, Mapping):
+        raise refusal(name, _FORMS, prompt)
+    for key, value in prompt.items():
+        if key not in ("prompt", "prompt_token_ids") and value is not None:
+            raise ValueError(f"{name} has the unsupported key {key!r}. A prompt is {_FORMS}.")
+    if (ids := prompt.get("prompt_token_ids")) is not None:
+        return as_token_ids(f'"prompt_token_ids" of {name}', ids)
+    if (text := prompt.get("prompt")) is not None:
+        return as_text(f'"prompt" of {name}', text)
+    raise refusal(name, _FORMS, prompt)

@@ -1,0 +1,57 @@
+"""What generating and scoring return, under vLLM's names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None = None  # 1 for the likeliest token
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` samples."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None  # None unless logprobs were requested
+    logprobs: list[dict[int, Logprob]] | None  # per token: the chosen id, then the likeliest ones
+    finish_reason: str | None = None  # "stop" or "length"
+    stop_reason: int | str | None = None  # the stop id or string; None for the tokenizer's EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """The samples of one prompt. Under the same `fingerprint`, `seed` replays them bit for bit."""
+
+    request_id: str
+    prompt: str | None  # None if it was given as token ids
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has none
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int
+    seed: int | None
+    fingerprint: str
+    metrics: Any = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+@dataclass
+class ScoreOutput:
+    """How likely the continuation `token_ids` is after a prompt."""
+
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    cumulative_logprob: float
+    is_greedy: bool  # whether greedy decoding would give this continuation
+    num_cached_tokens: int
+    fingerprint: str

@@ -1,0 +1,62 @@
+"""The text of one sample as it grows, cut at its first stop string."""
+
+from collections.abc import Sequence
+
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text._pieces import TextStream
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """A character joins the text once its last byte has come, even if its first is in the prompt."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+        self._params = params
+        self._stream = TextStream(tokenizer.pieces, prompt_ids, params.skip_special_tokens)
+        spaced = params.skip_special_tokens or params.spaces_between_special_tokens
+        self._unspaced_tokens = {} if spaced else tokenizer.pieces.added
+        self._previous_id: int | None = None
+        self._num_tokens = 0
+        self._parts: list[str] = []
+        self._stops_by_last_char: dict[str, list[str]] = {}
+        for stop in params.stop:
+            self._stops_by_last_char.setdefault(stop[-1], []).append(stop)
+        # The end of the text, as far back as a stop string that is still unfinished can begin.
+        self._tail = ""
+        self._max_tail = max(map(len, params.stop), default=1) - 1
+
+    @property
+    def text(self) -> str:
+        if len(self._parts) != 1:
+            self._parts = ["".join(self._parts)]
+        return self._parts[0]
+
+    @property
+    def stable_text(self) -> str:
+        """The text that no stop string can cut any more. Once the sample has ended, read `text`."""
+        text = self.text
+        return text if self._params.include_stop_str_in_output else text[: len(text) - len(self._tail)]
+
+    def add(self, token_id: int) -> str | None:
+        """Append a token's text, and return the stop string that it completed, if any."""
+        new_text = self._stream.step(token_id)
+        if token_id in self._unspaced_tokens and self._previous_id in self._unspaced_tokens:
+            new_text = self._unspaced_tokens[token_id]
+        self._previous_id = token_id
+        self._num_tokens += 1
+        self._parts.append(new_text)
+        return self._cut_at_stop(new_text) if self._stops_by_last_char else None
+
+    def _cut_at_stop(self, new_text: str) -> str | None:
+        window = self._tail + new_text
+        if self._num_tokens > self._params.min_tokens:
+            # The match that ends first wins, and of those that end together, the one listed first.
+            for end, char in enumerate(new_text, len(self._tail) + 1):
+                for stop in self._stops_by_last_char.get(char, ()):
+                    if window.endswith(stop, 0, end):
+                        kept = end if self._params.include_stop_str_in_output else end - len(stop)
+                        self._parts = [self.text.removesuffix(window[kept:])]
+                        self._tail = ""
+                        return stop
+        self._tail = window[-self._max_tail :] if self._max_tail else ""
+        return None
