@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.checkpoint import safetensors_format
+from jaxinfer.checkpoint import converted_format, safetensors_format
 from jaxinfer.checkpoint.sources import Source, open_source, read_json
 from jaxinfer.checkpoint.tensors import LazyTensors, select_tensors
 from jaxinfer.models.config import ModelConfig
@@ -16,6 +16,7 @@ GENERATION_CONFIG = "generation_config.json"
 @dataclass(frozen=True)
 class Checkpoint:
     source: Source
+    converted: bool
     config: ModelConfig
     stored_dtype: str | None
     generation_config: dict[str, Any]
@@ -23,12 +24,15 @@ class Checkpoint:
 
     def tensors(self) -> LazyTensors:
         """Fetches and checks all weights. Each lookup then reads one, in its stored dtype."""
-        return select_tensors(self.config, safetensors_format.stored_tensors(self.source), self.source.name)
+        weights_format = converted_format if self.converted else safetensors_format
+        return select_tensors(self.config, weights_format.stored_tensors(self.source), self.source.name)
 
 
 def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint:
     """Opens a hub name, a Hugging Face folder or a converted folder, and touches no weights."""
     source = open_source(model, revision)
+    # First, because a later format may have a config that we would refuse for a less useful reason.
+    converted = converted_format.is_converted(source)
     settings = read_json(source.require(CONFIG))
     try:
         config = ModelConfig.from_hf(settings)
@@ -45,7 +49,9 @@ def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Ch
         *_eos_token_ids(generation_config, f"{GENERATION_CONFIG} of {source.name}"),
         *_eos_token_ids(settings, f"{CONFIG} of {source.name}"),
     ]
-    return Checkpoint(source, config, stored_dtype, generation_config, tuple(dict.fromkeys(eos_token_ids)))
+    return Checkpoint(
+        source, converted, config, stored_dtype, generation_config, tuple(dict.fromkeys(eos_token_ids))
+    )
 
 
 def _eos_token_ids(settings: dict[str, Any], where: str) -> list[int]:

@@ -1,0 +1,64 @@
+"""Converting a checkpoint so that the target appears complete or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.checkpoint.checkpoint import CONFIG, GENERATION_CONFIG
+from jaxinfer.checkpoint.tokenizer_files import TOKENIZER_FILES
+
+_NAMED_TEMPLATES = "additional_chat_templates"
+
+
+def convert(source: str | os.PathLike, target: str | os.PathLike, revision: str | None = None) -> None:
+    """Writes `source`, a hub name or a folder, to the new or empty folder `target`."""
+    folder = Path(os.path.realpath(os.path.expanduser(target)))
+    _check_target(folder)
+    checkpoint = open_checkpoint(source, revision)
+    config = checkpoint.source.require(CONFIG)
+    files = [path for name in (GENERATION_CONFIG, *TOKENIZER_FILES) if (path := checkpoint.source.find(name))]
+    files += config.parent.glob(f"{_NAMED_TEMPLATES}/*.jinja")
+    tensors = checkpoint.tensors()
+
+    # Only now, so that a refusal does not wait seconds for Orbax to load.
+    from convert.weights import write_weights
+
+    try:
+        with _staging_for(folder) as staging:
+            write_weights(tensors.stored, staging)
+            # The config goes last: without it, what a killed run leaves does not open.
+            for file in (*files, config):
+                copy = staging / file.relative_to(config.parent)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+    except OSError as error:
+        raise ValueError(
+            f"cannot write {folder} ({error}); give a writable place with enough room"
+        ) from error
+
+
+def _check_target(folder: Path) -> None:
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ValueError(f"{folder} already exists and is not an empty folder; give a new folder")
+    except OSError as error:
+        raise ValueError(f"cannot look into {folder} ({error.strerror}); give a new folder") from error
+    # The final rename cannot replace a mount point, and would strand a shell in a deleted folder.
+    if os.path.ismount(folder) or folder == Path.cwd():
+        raise ValueError(f"{folder} is a mount point or the current folder; give a new folder inside it")
+
+
+@contextmanager
+def _staging_for(folder: Path) -> Iterator[Path]:
+    """A sibling that becomes `folder` in one rename, which fails if `folder` has been filled meanwhile."""
+    staging = folder.with_name(f"{folder.name}.partial-{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,73 @@
+"""Writing tensors as one Orbax checkpoint with its manifest, holding one tensor at a time."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from tqdm import tqdm
+
+from jaxinfer.checkpoint.converted_format import (
+    FORMAT_VERSION,
+    MANIFEST,
+    WEIGHTS,
+    checksum,
+    tensorstore_reason,
+)
+from jaxinfer.checkpoint.tensors import StoredTensor
+
+# Reading and writing copy a chunk at a time, so this bounds the memory needed beyond the tensor.
+_CHUNK_BYTES = 32 << 20
+
+
+class _OneAtATime(ocp.type_handlers.NumpyHandler):
+    """Saves StoredTensor leaves as NumPy arrays. Orbax's own handler needs them all in memory at once."""
+
+    def __init__(self, progress: tqdm) -> None:
+        super().__init__()
+        self.progress = progress
+        self.entries: dict[str, dict[str, Any]] = {}
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        for tensor, info in zip(values, infos, strict=True):
+            await self._write(tensor, info)
+        return []
+
+    async def _write(self, tensor: StoredTensor, info: Any) -> None:
+        array = tensor.read()
+        self.entries[info.name] = {"shape": tensor.shape, "dtype": tensor.dtype, "crc32": checksum(array)}
+        try:
+            for write in await super().serialize(
+                [array], [info], [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
+            ):
+                # Awaited, so that Ctrl-C takes effect between tensors.
+                await asyncio.to_thread(write.result)
+        except ValueError as error:
+            raise OSError(tensorstore_reason(error)) from error
+        self.progress.update()
+
+
+def write_weights(tensors: Mapping[str, StoredTensor], folder: Path) -> None:
+    weights = folder / WEIGHTS
+    with tqdm(total=len(tensors), desc="Converting", unit="tensor") as progress:
+        writer = _OneAtATime(progress)
+        # Orbax warns about a registry that has no handler for jax.Array.
+        registry = ocp.type_handlers.create_type_handler_registry(
+            (StoredTensor, writer), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
+        )
+        # Each tensor is a plain Zarr array of its own. Weights hardly compress.
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=False, use_zarr3=True, use_compression=False, type_handler_registry=registry
+        )
+        with ocp.Checkpointer(handler) as checkpointer:
+            checkpointer.save(weights, args=ocp.args.PyTreeSave(dict(tensors)))
+    files = sorted(file for name in tensors for file in (weights / name).rglob("*") if file.is_file())
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "tensors": writer.entries,
+        "file_sizes": {file.relative_to(weights).as_posix(): file.stat().st_size for file in files},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest) + "\n")
