@@ -62,7 +62,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, /, **options: Any) -> None:
         vars(self).update(_DEFAULTS, stop=[], stop_token_ids=[], bad_words=[])
         for name, value in options.items():
             if name not in _READERS:
