@@ -1,0 +1,198 @@
+"""Paged attention for rows of one token: their segments are dealt out to the SMs, then folded in order."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.backend import Heads
+from pallas_kernels.hopper import online_softmax as softmax
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, swizzled
+from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.online_softmax import BLOCK, EMPTY, SEGMENT, State
+from pallas_kernels.spans import Spans, expand, running_total
+
+# Parts beyond one a row. A full pool has fewer segments, unless requests share long prefixes.
+SPARE_PARTS = 1024
+STATE_WIDTH = 128  # one value for each thread of the folding block
+FOLD_UNROLL = 16  # parts whose loads are in flight together
+
+
+class DecodePlan(NamedTuple):
+    work: jax.Array  # a row for each part: row, sequence, first block, last key, its state, number of parts
+    parts: jax.Array  # for each row: its first state, and how many it has
+
+
+def plan_decode(spans: Spans, rows: int, max_length: int, spare: int = SPARE_PARTS) -> DecodePlan:
+    """Give each segment its own part while there is room. After that, a row's first part takes several."""
+    spare = min(spare, rows * ((max_length - 1) // SEGMENT))
+    live, position = spans.is_decode[:rows], spans.position[:rows]
+    wanted = jnp.where(live, position // SEGMENT, 0)
+    granted = jnp.minimum(running_total(wanted), spare)
+    before = jnp.pad(granted[:-1], (1, 0))
+    splits, first_state = granted - before, before + jnp.arange(len(live))
+
+    # Whole segments go first and the rows' ragged ends last, which balances the SMs.
+    row, part = expand(splits, rows + spare)
+    end_of = jnp.arange(rows + spare) - granted[-1]
+    row = jnp.where(end_of < 0, row, jnp.minimum(end_of, len(live) - 1))
+    part = jnp.where(end_of < 0, part, splits[row])
+    segment = (wanted - splits)[row] + part
+    work = (
+        row,
+        spans.sequence[row],
+        jnp.where(part == 0, 0, segment * (SEGMENT // BLOCK)),
+        jnp.minimum(position[row], (segment + 1) * SEGMENT - 1),
+        first_state[row] + part,
+        jnp.broadcast_to(granted[-1] + spans.decodes, row.shape),
+    )
+    parts = jnp.stack([first_state, jnp.where(live, splits + 1, 0)], axis=1)
+    return DecodePlan(jnp.stack(work, axis=1), jnp.pad(parts, [(0, rows - len(live)), (0, 0)]))
+
+
+def decode_attention(
+    q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: DecodePlan, heads: Heads, sms: int
+) -> jax.Array:
+    """`q[rows, heads, dim]`."""
+    grouped = q.reshape(len(q), heads.kv, heads.group, heads.dim)
+    grouped = jnp.pad(grouped, [(0, 0), (0, 0), (0, -heads.group % ROW_GROUP), (0, 0)])
+    states = _attend_parts(grouped, cache, page_table, plan.work, sms)
+    return _fold_parts(states, plan.parts, heads, q.dtype)[:, :, : heads.dim]
+
+
+def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, sms: int) -> State:
+    _, kv_heads, height, dim = q.shape
+    sms = min(sms, len(work) * kv_heads)
+
+    def decode_kernel(q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, *refs: Any) -> None:
+        *out_refs, queries, keys, values, out_smem = refs
+        rings: list[Ring] = [queries, keys, values]
+        sm = lax.axis_index("sm")
+        # The count is read from this SM's first entry, so one memory access brings both.
+        laps = lax.div(work_ref[lax.div(sm, kv_heads), 5] * kv_heads - sm + (sms - 1), sms)
+
+        def read(lap: jax.Array) -> tuple[jax.Array, ...]:
+            item = lap * sms + sm
+            return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
+
+        def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
+            head, row, sequence, begin, last, _ = read(lap)
+            plgpu.barrier_wait(queries.free.at[lap & 1])
+            plgpu.copy_gmem_to_smem(q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1])
+            end = lax.div(last, BLOCK) + 1
+
+            @pl.loop(begin, end)
+            def _(block: jax.Array) -> None:
+                slot = (done + block - begin) & 1
+                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot)
+
+            return done + end - begin
+
+        def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
+            head, _, _, begin, last, target = read(lap)
+            end = lax.div(last, BLOCK) + 1
+            plgpu.barrier_wait(queries.full.at[lap & 1])
+
+            def step(block: jax.Array, state: State) -> State:
+                slot, seen = (done + block - begin) & 1, last - block * BLOCK
+                plgpu.barrier_wait(keys.full.at[slot])
+
+                def score(acc: Ref) -> jax.Array:
+                    plgpu.wgmma(acc, queries.smem.at[lap & 1], keys.smem.at[slot].transpose((1, 0)))
+                    return acc[...]
+
+                scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
+                plgpu.barrier_arrive(keys.free.at[slot])
+                masked = lax.cond(
+                    seen < BLOCK - 1, lambda: jnp.where(softmax.index(1) <= seen, scores, -jnp.inf), lambda: scores
+                )
+                weights, state = softmax.weigh(state, masked, q.dtype)
+                plgpu.barrier_wait(values.full.at[slot])
+                state = softmax.add_values(state, weights, values.smem.at[slot])
+                plgpu.barrier_arrive(values.free.at[slot])
+                return state
+
+            def one_segment(segment: jax.Array, state: State) -> State:
+                start = segment * (SEGMENT // BLOCK)
+                stop = jnp.minimum(end, start + SEGMENT // BLOCK)
+                return softmax.fold(state, lax.fori_loop(start, stop, step, softmax.fresh(dim)))
+
+            segments = lax.div(begin, SEGMENT // BLOCK), lax.div(last, SEGMENT) + 1
+            state = lax.fori_loop(*segments, one_segment, softmax.fresh(dim))
+            plgpu.barrier_arrive(queries.free.at[lap & 1])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for smem, value in zip(out_smem, state, strict=True):
+                smem[...] = value
+            plgpu.commit_smem()
+            acc, top, total = (ref.at[target, head] for ref in out_refs)
+            for smem, gmem in zip(out_smem, (acc.at[:, :dim], top, total), strict=True):
+                plgpu.copy_smem_to_gmem(smem.at[:height], gmem)
+            return done + end - begin
+
+        def producer() -> None:
+            lax.fori_loop(0, laps, produce, jnp.int32(0))
+            for ring in rings:
+                ring.close()
+
+        def consumer() -> None:
+            for ring in rings:
+                ring.open()
+            lax.fori_loop(0, laps, consume, jnp.int32(0))
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        lax.cond(lax.axis_index("wg") == 1, producer, consumer)
+
+    lead, column = (len(work), kv_heads, height), plgpu.SMEM((WGMMA_ROWS,), jnp.float32)
+    kernel = plgpu.kernel(
+        decode_kernel,
+        out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead)],
+        scratch_types=[
+            ring_type((WGMMA_ROWS, dim), q.dtype, copies=1, consumers=1),
+            *kv_ring_types(cache, consumers=1),
+            (swizzled((WGMMA_ROWS, dim), jnp.float32), column, column),
+        ],
+        grid=(sms,),
+        grid_names=("sm",),
+        num_threads=2,
+        thread_name="wg",
+        compiler_params=compiler_params(),
+    )
+    return State(*kernel(q, cache, page_table, work))
+
+
+def _fold_parts(states: State, parts: jax.Array, heads: Heads, dtype: Any) -> jax.Array:
+    unroll = FOLD_UNROLL if len(parts) <= 16 else 4  # many rows hide each other's latency
+
+    def fold_kernel(acc_ref: Ref, top_ref: Ref, total_ref: Ref, parts_ref: Ref, out_ref: Ref) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        first, count = parts_ref[row, 0], parts_ref[row, 1]
+        within = lax.div(head, heads.group), lax.rem(head, heads.group)
+
+        def spread(value: Any) -> jax.Array:
+            layout = plgpu.Layout.WG_STRIDED((STATE_WIDTH,), vec_size=1)
+            return plgpu.layout_cast(jnp.full((STATE_WIDTH,), value, jnp.float32), layout)
+
+        def load(part: jax.Array) -> State:
+            at = first + jnp.minimum(part, count - 1), *within
+            # Past the last part, an empty maximum gives that part a weight of exactly zero.
+            return State(acc_ref[at], spread(jnp.where(part < count, top_ref[at], EMPTY)), spread(total_ref[at]))
+
+        def some_parts(lap: jax.Array, state: State) -> State:
+            for part in [load(lap * unroll + i) for i in range(unroll)]:
+                state = softmax.fold(state, part)
+            return state
+
+        laps = lax.div(count + (unroll - 1), unroll)
+        state = lax.fori_loop(0, laps, some_parts, State(spread(0), spread(EMPTY), spread(0)))
+        out_ref[row, head] = softmax.normalise(state).astype(dtype)
+
+    return plgpu.kernel(
+        fold_kernel,
+        out_type=jax.ShapeDtypeStruct((len(parts), heads.query, STATE_WIDTH), dtype),
+        grid=(len(parts), heads.query),
+        grid_names=("row", "head"),
+        compiler_params=compiler_params(),
+    )(*states, parts)

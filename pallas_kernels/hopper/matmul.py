@@ -1,0 +1,166 @@
+"""A persistent, warp-specialised matmul whose bits do not depend on its tiling.
+
+Each output element is one float32 tensor-core accumulator that walks K from 0 upwards. The tiling only
+decides who computes it, and when.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.hopper.common import SKIP_PADDING_FROM, Ref, compiler_params, swizzled
+from pallas_kernels.hopper.tiles import Tiles
+
+BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
+
+
+def matmul(
+    x: jax.Array,
+    weights: Sequence[jax.Array],
+    live: jax.Array,
+    *,
+    tiles: Tiles,
+    sms: int,
+    gated: bool,
+    out_dtype: DTypeLike,
+) -> jax.Array:
+    """`x` times the `[out, in]` weights side by side or, if `gated`, SwiGLU of its two products."""
+    rows, depth = x.shape
+    width = len(weights[0]) if gated else sum(map(len, weights))
+    height = min(rows, tiles.m)  # a tile's other rows hold garbage, which stays in those rows
+    share = tiles.m // tiles.consumers
+    out_n = tiles.n // 2 if gated else tiles.n
+    piece, out_slots = tiles.out_staging(gated, jnp.dtype(out_dtype).itemsize)
+    steps = depth // tiles.k
+    stages = min(tiles.stages, steps + 1)
+    row_tiles, column_tiles = rows // (height * tiles.cluster_m), width // (out_n * tiles.cluster_n)
+    cluster = {name: size for name, size in (("cm", tiles.cluster_m), ("cn", tiles.cluster_n)) if size > 1}
+    workers = min(row_tiles * column_tiles, sms * tiles.resident // math.prod(cluster.values()))
+    band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
+
+    def matmul_kernel(x_ref: Ref, live_ref: Ref, *refs: Ref) -> None:
+        *w_refs, out_ref, x_smem, w_smem, out_smem, full, free = refs
+        worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
+        in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
+        live_tiles: Any = jnp.int32(row_tiles)
+        if rows >= SKIP_PADDING_FROM:
+            live_tiles = lax.div(live_ref[0] + (rows // row_tiles - 1), rows // row_tiles)
+        laps = lax.div(live_tiles * column_tiles - worker + (workers - 1), workers)
+
+        def corner(lap: jax.Array) -> tuple[jax.Array, jax.Array]:
+            tile = lap * workers + worker
+            top, within = lax.div(tile, band * column_tiles) * band, lax.rem(tile, band * column_tiles)
+            band_height = jnp.minimum(band, live_tiles - top)
+            down, across = top + lax.rem(within, band_height), lax.div(within, band_height)
+            return (
+                (down * tiles.cluster_m + in_cluster["cm"]) * height,
+                (across * tiles.cluster_n + in_cluster["cn"]) * out_n,
+            )
+
+        def fetch(source: Ref, target: Ref, slot: jax.Array, shared_along: str) -> None:
+            axes = shared_along if shared_along in cluster else None
+            plgpu.copy_gmem_to_smem(source, target, full.at[slot], collective_axes=axes)
+
+        def produce(lap: jax.Array, row: jax.Array, sources: Sequence[Ref], column: jax.Array) -> None:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                count, ks = lap * steps + step, pl.ds(step * tiles.k, tiles.k)
+                slot = lax.rem(count, stages)
+                pl.when(count >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
+                for i, source in enumerate(sources):
+                    columns = pl.ds(pl.multiple_of(column, out_n), out_n)
+                    fetch(source.at[columns, ks], w_smem.at[slot, pl.ds(i * out_n, out_n)], slot, "cm")
+                fetch(x_ref.at[pl.ds(row, height), ks], x_smem.at[slot, :height], slot, "cn")
+
+        def producer() -> None:
+            if tiles.consumers == 2:
+                plgpu.set_max_registers(40, action="decrease")
+
+            @pl.loop(0, laps)
+            def _(lap: jax.Array) -> None:
+                row, column = corner(lap)
+                if gated or len(w_refs) == 1:
+                    produce(lap, row, w_refs, column)
+                    return
+                edges = itertools.pairwise(itertools.accumulate(map(len, weights), initial=0))
+                for w_ref, (start, end) in zip(w_refs, edges, strict=True):
+
+                    @pl.when((start <= column) & (column < end))
+                    def _(w_ref: Ref = w_ref, start: int = start) -> None:
+                        produce(lap, row, [w_ref], column - start)
+
+            # Every arrival must be awaited before the block ends.
+            pl.loop(0, jnp.minimum(laps * steps, stages))(lambda slot: plgpu.barrier_wait(free.at[slot]))
+
+        def accumulate(lap: jax.Array, acc: Ref) -> jax.Array:
+            def release(step: Any) -> None:
+                plgpu.barrier_arrive(free.at[lax.rem(lap * steps + step, stages)])
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                slot = lax.rem(lap * steps + step, stages)
+                plgpu.barrier_wait(full.at[slot])
+                plgpu.wgmma(acc, x_smem.at[slot, pl.ds(wg * share, share)], w_smem.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(1)
+                pl.when(step > 0)(lambda: release(step - 1))
+
+            total = acc[...]
+            release(steps - 1)
+            return total
+
+        def consumer() -> None:
+            if tiles.consumers == 2:
+                plgpu.set_max_registers(232, action="increase")
+
+            @pl.loop(0, laps)
+            def _(lap: jax.Array) -> None:
+                row, column = corner(lap)
+                total = pl.run_scoped(lambda acc: accumulate(lap, acc), plgpu.ACC((share, tiles.n), jnp.float32))
+                stored = min(share, height)
+                for i, at in enumerate(range(0, out_n, piece)):
+                    result = total[:, at : at + piece]
+                    if gated:
+                        up = total[:, out_n + at : out_n + at + piece]
+                        result = result * up / (1 + jnp.exp2(result * -math.log2(math.e)))
+                    staging = out_smem.at[wg, i % out_slots]
+                    plgpu.wait_smem_to_gmem(out_slots - 1, wait_read_only=True)
+                    staging[...] = result.astype(out_dtype)
+                    plgpu.commit_smem()
+                    target = out_ref.at[pl.ds(row + wg * share, stored), pl.ds(column + at, piece)]
+                    plgpu.copy_smem_to_gmem(staging.at[:stored], target)
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        lax.cond(wg == tiles.consumers, producer, consumer)
+
+    free: Any = plgpu.Barrier(num_arrivals=tiles.consumers, num_barriers=stages)
+    if cluster:
+        free = plgpu.ClusterBarrier(
+            collective_axes=tuple(cluster), num_arrivals=tiles.consumers, num_barriers=stages
+        )
+    return plgpu.kernel(
+        matmul_kernel,
+        out_type=jax.ShapeDtypeStruct((rows, width), out_dtype),
+        scratch_types=[
+            swizzled((stages, tiles.m, tiles.k), x.dtype),
+            swizzled((stages, tiles.n, tiles.k), x.dtype),
+            swizzled((tiles.consumers, out_slots, share, piece), out_dtype),
+            plgpu.Barrier(num_arrivals=3 if gated else 2, num_barriers=stages),
+            free,
+        ],
+        grid=(workers,),
+        grid_names=("worker",),
+        cluster=tuple(cluster.values()),
+        cluster_names=tuple(cluster),
+        num_threads=tiles.consumers + 1,
+        thread_name="wg",
+        compiler_params=compiler_params(reduction_scratch_bytes=0),
+    )(x, live.reshape(1), *weights)

@@ -1,0 +1,74 @@
+"""The one attention arithmetic that prefill and decode share.
+
+Keys are cut at absolute positions into blocks, and blocks into segments. Each segment runs its own online
+softmax from a fresh state, and segments are folded first to last. The running maximum is a whole number in
+log2 units, so every rescale is exact, whether or not a compiler fuses its multiply with the next add.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
+
+BLOCK = 128
+SEGMENT = 512
+EMPTY = -1e30
+ROUNDER = 1.5 * 2**23  # adding and subtracting it rounds a float32 to a whole number
+WGMMA = plgpu.Layout.WGMMA
+
+
+class State(NamedTuple):
+    acc: jax.Array  # the weighted sum of values
+    top: jax.Array
+    total: jax.Array  # the sum of weights
+
+
+def fresh(dim: int) -> State:
+    def full(shape: tuple[int, ...], value: float, layout: Any) -> jax.Array:
+        return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+    column = WGMMA.reduce(1)
+    return State(
+        full((WGMMA_ROWS, dim), 0, WGMMA), full((WGMMA_ROWS,), EMPTY, column), full((WGMMA_ROWS,), 0, column)
+    )
+
+
+def _per_row(column: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(column, like.shape, range(column.ndim))
+
+
+def index(axis: int) -> jax.Array:
+    """Each score's row (axis 0) or key (axis 1) in its block."""
+    return plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, BLOCK), axis, layout=WGMMA)
+
+
+def weigh(state: State, scores: jax.Array, dtype: Any) -> tuple[jax.Array, State]:
+    """A block's weights, and the state rescaled to take them."""
+    scale = math.log2(math.e) / math.sqrt(state.acc.shape[1])
+    top = jnp.maximum(state.top, (scores.max(axis=1) * scale + ROUNDER) - ROUNDER)
+    shrink = jnp.exp2(state.top - top)
+    weights = jnp.exp2(scores * scale - _per_row(top, scores))
+    total = state.total * shrink + weights.sum(axis=1)
+    return weights.astype(dtype), State(state.acc * _per_row(shrink, state.acc), top, total)
+
+
+def add_values(state: State, weights: jax.Array, values: Ref) -> State:
+    acc = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, values))(plgpu.ACC.init(state.acc))
+    return state._replace(acc=acc)
+
+
+def fold(state: State, segment: State) -> State:
+    top = jnp.maximum(state.top, segment.top)
+    old, new = jnp.exp2(state.top - top), jnp.exp2(segment.top - top)
+    acc = state.acc * _per_row(old, state.acc) + segment.acc * _per_row(new, state.acc)
+    return State(acc, top, state.total * old + segment.total * new)
+
+
+def normalise(state: State) -> jax.Array:
+    return state.acc * _per_row(1 / state.total, state.acc)

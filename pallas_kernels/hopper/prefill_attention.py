@@ -1,0 +1,186 @@
+"""Paged causal attention for chunks of many tokens.
+
+One block per SM walks a list of query tiles. A producer warpgroup copies pages in, and two consumers take
+turns on the tensor cores, so that one's softmax hides behind the other's matmuls.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.backend import Heads
+from pallas_kernels.hopper import online_softmax as softmax
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, swizzled
+from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.online_softmax import BLOCK, SEGMENT, State
+from pallas_kernels.spans import Spans, query_tiles
+
+CONSUMERS = 2
+
+
+def _packing(heads: Heads) -> tuple[int, int]:
+    """How many query heads of one KV head, and how many tokens, fill a consumer's rows."""
+    packed = max(n for n in range(1, WGMMA_ROWS // ROW_GROUP + 1) if heads.group % n == 0)
+    return packed, WGMMA_ROWS // packed // ROW_GROUP * ROW_GROUP
+
+
+def plan_prefill(spans: Spans, rows: int, heads: Heads) -> jax.Array:
+    """A row for each query tile: sequence, row group, first position, last position, number of tiles."""
+    size = CONSUMERS * _packing(heads)[1]
+    capacity = rows // size + min(len(spans.row), rows // ROW_GROUP)
+    tiles = query_tiles(spans, ~spans.is_decode, size, capacity)
+    used = jnp.broadcast_to(tiles.used, capacity)
+    return jnp.stack([tiles.sequence, tiles.row // ROW_GROUP, tiles.first, tiles.last, used], axis=1)
+
+
+def prefill_attention(
+    q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, heads: Heads, sms: int
+) -> jax.Array:
+    """`q[rows, heads, dim]`. Only the row groups that the work covers are written."""
+    packed, tokens = _packing(heads)
+    packs = heads.query // packed
+
+    def prefill_kernel(
+        q_ref: Ref,
+        cache_ref: Ref,
+        table_ref: Ref,
+        work_ref: Ref,
+        out_ref: Ref,
+        queries: Ring,
+        keys: Ring,
+        values: Ring,
+        out_smem: Ref,
+        turn: Ref,
+    ) -> None:
+        sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
+
+        def item_at(lap: jax.Array) -> jax.Array:
+            """Dealing sorted items back and forth gives every SM about the same number of blocks."""
+            return lap * sms + jnp.where(lap & 1, sms - 1 - sm, sm)
+
+        items = work_ref[0, 4] * packs
+        laps = lax.div(items, sms) + (item_at(lax.div(items, sms)) < items).astype(jnp.int32)
+
+        def read(lap: jax.Array) -> tuple[jax.Array, ...]:
+            item = item_at(lap)
+            return lax.rem(item, packs), *(work_ref[lax.div(item, packs), i] for i in range(4))
+
+        def pieces(gmem: Ref, smem: Ref, row_group: jax.Array, pack: jax.Array, at: int) -> Iterator[Any]:
+            rows = pl.ds(row_group * ROW_GROUP, ROW_GROUP)
+            for head in range(packed):
+                yield gmem.at[rows, pack * packed + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
+
+        def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
+            pack, sequence, row_group, _, last = read(lap)
+            plgpu.barrier_wait(queries.free.at[lap & 1])
+            for token in range(0, CONSUMERS * tokens, ROW_GROUP):
+                group = jnp.minimum(row_group + token // ROW_GROUP, len(q) // ROW_GROUP - 1)
+                target = queries.smem.at[lap & 1, token // tokens]
+                for gmem, smem in pieces(q_ref, target, group, pack, token % tokens):
+                    plgpu.copy_gmem_to_smem(gmem, smem, queries.full.at[lap & 1])
+
+            blocks, head = lax.div(last, BLOCK) + 1, lax.div(pack * packed, heads.group)
+
+            @pl.loop(0, blocks)
+            def _(block: jax.Array) -> None:
+                slot = (done + block) & 1
+                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot)
+
+            return done + blocks
+
+        def take_turn() -> None:
+            plgpu.barrier_wait(turn.at[wg])
+
+        def pass_turn() -> None:
+            plgpu.barrier_arrive(turn.at[1 - wg])
+
+        def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
+            pack, _, row_group, first, last = read(lap)
+            blocks = lax.div(last, BLOCK) + 1
+            plgpu.barrier_wait(queries.full.at[lap & 1])
+
+            def step(block: jax.Array, states: tuple[State, State]) -> tuple[State, State]:
+                slot, lead = (done + block) & 1, first + wg * tokens - block * BLOCK
+                plgpu.barrier_wait(keys.full.at[slot])
+
+                def score(acc: Ref) -> tuple[tuple[State, State], jax.Array]:
+                    # Queries stay in shared memory: ptxas 13.0 overwrites them if held in registers.
+                    plgpu.wgmma(acc, queries.smem.at[lap & 1, wg], keys.smem.at[slot].transpose((1, 0)))
+                    pass_turn()
+                    starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
+                    folded = lax.cond(
+                        starts_segment, lambda: (softmax.fold(*states), softmax.fresh(heads.dim)), lambda: states
+                    )
+                    return folded, acc[...]
+
+                (folded, state), scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
+                plgpu.barrier_arrive(keys.free.at[slot])
+
+                def causal() -> jax.Array:
+                    visible = softmax.index(1) <= lead + lax.rem(softmax.index(0), tokens)
+                    return jnp.where(visible, scores, -jnp.inf)
+
+                weights, state = softmax.weigh(state, lax.cond(lead < BLOCK - 1, causal, lambda: scores), q.dtype)
+                # The softmax belongs before our turn.
+                weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
+                plgpu.barrier_wait(values.full.at[slot])
+                take_turn()  # a turn is this block's values, then the next block's scores
+                state = softmax.add_values(State(acc, state.top, total), weights, values.smem.at[slot])
+                plgpu.barrier_arrive(values.free.at[slot])
+                return folded, state
+
+            states = lax.fori_loop(0, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
+            plgpu.barrier_arrive(queries.free.at[lap & 1])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            out_smem[wg] = softmax.normalise(softmax.fold(*states)).astype(q.dtype)
+            plgpu.commit_smem()
+            for at in range(0, tokens, ROW_GROUP):
+
+                @pl.when(first + wg * tokens + at <= last)  # later rows are another sequence's
+                def _(at: int = at) -> None:
+                    group = row_group + wg * (tokens // ROW_GROUP) + at // ROW_GROUP
+                    for gmem, smem in pieces(out_ref, out_smem.at[wg], group, pack, at):
+                        plgpu.copy_smem_to_gmem(smem, gmem)
+
+            return done + blocks
+
+        def producer() -> None:
+            plgpu.set_max_registers(24, action="decrease")
+            lax.fori_loop(0, laps, produce, jnp.int32(0))
+            for ring in (queries, keys, values):
+                ring.close()
+
+        def consumer() -> None:
+            plgpu.set_max_registers(240, action="increase")  # scores, a segment and the fold take 192
+            for ring in (queries, keys, values):
+                ring.open()
+            pl.when(wg == 1)(pass_turn)
+            take_turn()
+            lax.fori_loop(0, laps, consume, jnp.int32(0))
+            pass_turn()
+            pl.when(wg == 0)(take_turn)
+            plgpu.wait_smem_to_gmem(0)
+
+        lax.cond(wg == CONSUMERS, producer, consumer)
+
+    tile = (CONSUMERS, WGMMA_ROWS, heads.dim)
+    return plgpu.kernel(
+        prefill_kernel,
+        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
+        scratch_types=[
+            ring_type(tile, q.dtype, CONSUMERS * packed * tokens // ROW_GROUP, CONSUMERS),
+            *kv_ring_types(cache, CONSUMERS),
+            swizzled(tile, q.dtype),
+            plgpu.Barrier(num_barriers=CONSUMERS),
+        ],
+        grid=(sms,),
+        grid_names=("sm",),
+        num_threads=CONSUMERS + 1,
+        thread_name="wg",
+        compiler_params=compiler_params(),
+    )(q, cache, page_table, work)

@@ -1,0 +1,59 @@
+"""How the rows of a step map to sequences, and how to cut them into work."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Spans(NamedTuple):
+    """Span i is `count[i]` rows from `row[i]`: tokens of one sequence, from `position[i]` on.
+
+    The first `decodes` spans have one token each, in rows 0, 1, 2... Unused spans have a count of 0.
+    """
+
+    sequence: jax.Array  # the row of the page table
+    row: jax.Array
+    position: jax.Array
+    count: jax.Array
+    decodes: jax.Array
+
+    @property
+    def is_decode(self) -> jax.Array:  # type: ignore[misc]
+        return jnp.arange(len(self.row)) < self.decodes
+
+
+class QueryTiles(NamedTuple):
+    """Runs of rows of one sequence, latest position first. Only the first `used` are real."""
+
+    sequence: jax.Array
+    row: jax.Array
+    first: jax.Array  # the positions of its first and last tokens
+    last: jax.Array
+    used: jax.Array
+
+
+def running_total(sizes: jax.Array) -> jax.Array:
+    """`cumsum`, in a form that XLA fuses with its neighbours."""
+    index = jnp.arange(len(sizes))
+    return jnp.where(index <= index[:, None], sizes, 0).sum(1)
+
+
+def expand(sizes: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
+    """Lay groups of these sizes end to end: each entry's group, and its index in that group."""
+    entry = jnp.arange(capacity)
+    passed = running_total(sizes) <= entry[:, None]
+    return jnp.minimum(passed.sum(1), len(sizes) - 1), entry - jnp.where(passed, sizes, 0).sum(1)
+
+
+def query_tiles(spans: Spans, chosen: jax.Array, size: int, capacity: int) -> QueryTiles:
+    """Cut the chosen spans into tiles of at most `size` tokens."""
+    tiles = jnp.where(chosen, (spans.count + size - 1) // size, 0)
+    span, index = expand(tiles, capacity)
+    used = tiles.sum()
+    first = spans.position[span] + index * size
+    last = jnp.minimum(first + size, (spans.position + spans.count)[span]) - 1
+    last = jnp.where(jnp.arange(capacity) < used, last, -1)
+    order = jnp.argsort(-last)
+    row = spans.row[span] + index * size
+    return QueryTiles(spans.sequence[span][order], row[order], first[order], last[order], used)
