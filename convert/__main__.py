@@ -1,6 +1,7 @@
 """The command: python -m convert SOURCE TARGET [--revision R]."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ def main() -> None:
 
     # Orbax starts JAX, which would otherwise claim most of a GPU that conversion does not use.
     os.environ["JAX_PLATFORMS"] = "cpu"
+    # Orbax logs warnings about a healthy save, and a traceback for each error that it also raises.
+    logging.disable(logging.ERROR)
     # Clean up after `kill` as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import orbax.checkpoint as ocp
 from tqdm import tqdm
 
@@ -54,10 +53,7 @@ def write_weights(tensors: Mapping[str, StoredTensor], folder: Path) -> None:
     weights = folder / WEIGHTS
     with tqdm(total=len(tensors), desc="Converting", unit="tensor") as progress:
         writer = _OneAtATime(progress)
-        # Orbax warns about a registry that has no handler for jax.Array.
-        registry = ocp.type_handlers.create_type_handler_registry(
-            (StoredTensor, writer), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
-        )
+        registry = ocp.type_handlers.create_type_handler_registry((StoredTensor, writer))
         # Each tensor is a plain Zarr array of its own. Weights hardly compress.
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=False, use_zarr3=True, use_compression=False, type_handler_registry=registry

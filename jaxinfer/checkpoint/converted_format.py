@@ -1,6 +1,8 @@
 """The weights of a converted checkpoint: an Orbax checkpoint, and a manifest that vouches for it."""
 
+import itertools
 import zlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,12 +65,23 @@ def _read(folder: Path, entry: dict[str, Any]) -> np.ndarray:
         store = tensorstore.open(spec, read=True).result()
         if (list(store.shape), store.dtype.name) != (entry["shape"], entry["dtype"]):
             raise ValueError(f"its shape or dtype is not the one in {MANIFEST}")
-        array = store.read().result()
+        array = np.empty(store.shape, store.dtype.numpy_dtype)
+        # Asked for the whole array, TensorStore holds all its chunks as well, which doubles the memory.
+        for chunk in _chunks(store.shape, store.chunk_layout.read_chunk.shape or store.shape):
+            array[chunk] = store[chunk].read().result()
     except ValueError as error:
         raise _damaged(folder, tensorstore_reason(error)) from error
     if checksum(array) != entry.get("crc32"):
         raise _damaged(folder, "wrong checksum")
     return array
+
+
+def _chunks(shape: Sequence[int], chunk_shape: Sequence[Any]) -> Iterator[tuple[slice, ...]]:
+    slices_by_axis = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, chunk_shape, strict=True)
+    ]
+    return itertools.product(*slices_by_axis)
 
 
 def tensorstore_reason(error: Exception) -> str:

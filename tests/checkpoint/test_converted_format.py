@@ -1,0 +1,70 @@
+"""Reads a frozen sample of format version 1. Never regenerate it: it stands for users' checkpoints."""
+
+import asyncio
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxinfer.checkpoint import open_checkpoint
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "format_1"
+NORM = "weights/model.norm.weight"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(SAMPLE, tmp_path / "sample"))
+
+
+def test_reads_version_1():
+    checkpoint = open_checkpoint(SAMPLE)
+    tensors = checkpoint.tensors()
+    assert checkpoint.eos_token_ids == (2, 3)
+    assert len(tensors) == 12
+    for index, (name, shape) in enumerate(sorted(checkpoint.config.tensor_shapes().items())):
+        assert tensors[name].dtype.name == ["bfloat16", "float16", "float32", "float64"][index % 4]
+        expected = (np.arange(np.prod(shape)).reshape(shape) - index) / 8
+        np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
+
+
+def test_reads_in_a_thread_with_a_running_event_loop():
+    async def read():
+        return open_checkpoint(SAMPLE).tensors()["lm_head.weight"]
+
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(asyncio.run, read()).result()[1, 0] == 1
+
+
+def test_refuses_a_later_version(folder):
+    (folder / "jaxinfer.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("filename", [f"{NORM}/c/0", f"{NORM}/zarr.json", "jaxinfer.json"])
+def test_names_a_truncated_or_missing_file_before_reading(folder, filename):
+    (folder / filename).write_bytes((folder / filename).read_bytes()[:-5])
+    with pytest.raises(ValueError, match=filename):
+        open_checkpoint(folder).tensors()
+    (folder / filename).unlink()
+    with pytest.raises(ValueError, match=r"missing|has no"):
+        open_checkpoint(folder).tensors()
+
+
+def test_refuses_an_incomplete_manifest(folder):
+    (folder / "jaxinfer.json").write_text(json.dumps({"format_version": 1}))
+    with pytest.raises(ValueError, match=r"jaxinfer\.json is truncated or damaged"):
+        open_checkpoint(folder).tensors()
+
+
+@pytest.mark.parametrize(("filename", "offset"), [("c/0", 0), ("c/0", -1), ("zarr.json", 0)])
+def test_a_flipped_bit_never_gives_wrong_weights(folder, filename, offset):
+    contents = bytearray((folder / NORM / filename).read_bytes())
+    contents[offset] ^= 1
+    (folder / NORM / filename).write_bytes(contents)
+    with pytest.raises(ValueError, match=f"{NORM} is truncated or damaged"):
+        dict(open_checkpoint(folder).tensors())
