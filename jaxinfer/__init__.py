@@ -1,1 +1,31 @@
 """LLM inference where a request's output depends on that request alone, bit for bit."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxinfer.inputs import TextPrompt, TokensPrompt
+from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
+from jaxinfer.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxinfer.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "ScoreOutput",
+    "TextPrompt",
+    "TokensPrompt",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes seconds, which `--help` and a mistyped flag should not wait for.
+    if name == "LLM":
+        from jaxinfer.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

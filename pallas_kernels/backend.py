@@ -44,7 +44,9 @@ class Backend(Protocol):
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, which must start as zeros."""
 
-    def plan_attention(self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool) -> Any:
+    def plan_attention(
+        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+    ) -> Any:
         """The work list that all layers of a step share."""
 
     def attention(

@@ -51,7 +51,9 @@ class Hopper:
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), dtype)
 
-    def plan_attention(self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool) -> Plan:
+    def plan_attention(
+        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+    ) -> Plan:
         decodes = plan_decode(spans, min(rows, len(spans.row)), max_length)
         return decodes, None if decode_only else plan_prefill(spans, rows, heads)
 

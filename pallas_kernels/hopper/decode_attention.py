@@ -81,7 +81,9 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
             head, row, sequence, begin, last, _ = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
-            plgpu.copy_gmem_to_smem(q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1])
+            plgpu.copy_gmem_to_smem(
+                q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1]
+            )
             end = lax.div(last, BLOCK) + 1
 
             @pl.loop(begin, end)
@@ -107,7 +109,9 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
                 scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
                 plgpu.barrier_arrive(keys.free.at[slot])
                 masked = lax.cond(
-                    seen < BLOCK - 1, lambda: jnp.where(softmax.index(1) <= seen, scores, -jnp.inf), lambda: scores
+                    seen < BLOCK - 1,
+                    lambda: jnp.where(softmax.index(1) <= seen, scores, -jnp.inf),
+                    lambda: scores,
                 )
                 weights, state = softmax.weigh(state, masked, q.dtype)
                 plgpu.barrier_wait(values.full.at[slot])
@@ -178,7 +182,9 @@ def _fold_parts(states: State, parts: jax.Array, heads: Heads, dtype: Any) -> ja
         def load(part: jax.Array) -> State:
             at = first + jnp.minimum(part, count - 1), *within
             # Past the last part, an empty maximum gives that part a weight of exactly zero.
-            return State(acc_ref[at], spread(jnp.where(part < count, top_ref[at], EMPTY)), spread(total_ref[at]))
+            return State(
+                acc_ref[at], spread(jnp.where(part < count, top_ref[at], EMPTY)), spread(total_ref[at])
+            )
 
         def some_parts(lap: jax.Array, state: State) -> State:
             for part in [load(lap * unroll + i) for i in range(unroll)]:

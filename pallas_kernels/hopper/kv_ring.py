@@ -44,7 +44,13 @@ def kv_ring_types(cache: jax.Array, consumers: int) -> list[Ring]:
 
 
 def fetch_block(
-    cache: Ref, pages: Ref, head: jax.Array, block: jax.Array, last: jax.Array, rings: list[Ring], slot: jax.Array
+    cache: Ref,
+    pages: Ref,
+    head: jax.Array,
+    block: jax.Array,
+    last: jax.Array,
+    rings: list[Ring],
+    slot: jax.Array,
 ) -> None:
     """Past position `last`, the last page is repeated: its keys are masked, and its values finite."""
     page_size = cache.shape[3]

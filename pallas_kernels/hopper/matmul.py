@@ -123,7 +123,9 @@ def matmul(
             @pl.loop(0, laps)
             def _(lap: jax.Array) -> None:
                 row, column = corner(lap)
-                total = pl.run_scoped(lambda acc: accumulate(lap, acc), plgpu.ACC((share, tiles.n), jnp.float32))
+                total = pl.run_scoped(
+                    lambda acc: accumulate(lap, acc), plgpu.ACC((share, tiles.n), jnp.float32)
+                )
                 stored = min(share, height)
                 for i, at in enumerate(range(0, out_n, piece)):
                     result = total[:, at : at + piece]

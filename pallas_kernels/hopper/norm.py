@@ -19,7 +19,9 @@ def add_rms_norm(
     # Threads take equal shares, so a width with a remainder gets a second window that overlaps the first.
     windows = [pl.ds(0, width - spare)] + ([pl.ds(width - THREADS, THREADS)] if spare else [])
 
-    def norm_kernel(x_ref: Ref, residual_ref: Ref, w_ref: Ref, live_ref: Ref, out_ref: Ref, sum_ref: Ref) -> None:
+    def norm_kernel(
+        x_ref: Ref, residual_ref: Ref, w_ref: Ref, live_ref: Ref, out_ref: Ref, sum_ref: Ref
+    ) -> None:
         row = lax.axis_index("row")
 
         @pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])

@@ -114,7 +114,9 @@ def prefill_attention(
                     pass_turn()
                     starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
                     folded = lax.cond(
-                        starts_segment, lambda: (softmax.fold(*states), softmax.fresh(heads.dim)), lambda: states
+                        starts_segment,
+                        lambda: (softmax.fold(*states), softmax.fresh(heads.dim)),
+                        lambda: states,
                     )
                     return folded, acc[...]
 
@@ -125,7 +127,9 @@ def prefill_attention(
                     visible = softmax.index(1) <= lead + lax.rem(softmax.index(0), tokens)
                     return jnp.where(visible, scores, -jnp.inf)
 
-                weights, state = softmax.weigh(state, lax.cond(lead < BLOCK - 1, causal, lambda: scores), q.dtype)
+                weights, state = softmax.weigh(
+                    state, lax.cond(lead < BLOCK - 1, causal, lambda: scores), q.dtype
+                )
                 # The softmax belongs before our turn.
                 weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
                 plgpu.barrier_wait(values.full.at[slot])

@@ -67,7 +67,9 @@ class Portable:
     def _tile_tokens(self) -> int:
         return 32 if self.on_cpu else 16
 
-    def plan_attention(self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool) -> Plan:
+    def plan_attention(
+        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+    ) -> Plan:
         count, size = len(spans.row), self._tile_tokens
         if not self.on_cpu:
             return None, query_tiles(spans, spans.count > 0, size, count + rows // size)

@@ -23,7 +23,9 @@ def row_sum(x: jax.Array) -> jax.Array:
     return matmul(x.reshape(-1, x.shape[-1]), ones)[:, 0].reshape(*x.shape[:-1], 1)
 
 
-def by_row_tile(f: Callable[[jax.Array], jax.Array], x: jax.Array, live: jax.Array, on_cpu: bool) -> jax.Array:
+def by_row_tile(
+    f: Callable[[jax.Array], jax.Array], x: jax.Array, live: jax.Array, on_cpu: bool
+) -> jax.Array:
     """Apply `f` to the tiles that hold live rows. The trip count is data, so XLA cannot merge the tiles."""
     rows = len(x)
     if on_cpu and rows <= ROW_TILE:

@@ -72,5 +72,7 @@ class PagedSequences:
             fields[:, i] = sequence, row, start, end - start
             row = here.stop
         step = _compiled_step(self.backend, self.heads, self.max_length, not chunks)
-        out, self.cache = step(qkv, rope, slots, self.cache, self.table, Spans(*fields, np.int32(len(decodes))))
+        out, self.cache = step(
+            qkv, rope, slots, self.cache, self.table, Spans(*fields, np.int32(len(decodes)))
+        )
         return [np.asarray(out)[row : row + count] for _, row, _, count in fields.T[: len(work)]]

@@ -71,7 +71,9 @@ def projections(heads, lengths, dtype):
     return [normal(length, length, width, scale=1.5, dtype=dtype) for length in lengths]
 
 
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64)], ids=str
+)
 def test_attention_is_the_same_however_it_is_cut(setting, heads):
     backend, dtype = setting
     sequences = projections(heads, (1300, 700, 30), dtype)

@@ -1,0 +1,98 @@
+"""The loop: schedule a step, launch it, and record the step before it while the device works."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxinfer.engine.request import Request, TokenReport
+from jaxinfer.engine.scheduler import Limits, Scheduler, Step
+from jaxinfer.engine.stats import Stats
+
+
+class Purpose(Enum):
+    DRAW = auto()
+    SCORE_PROMPT = auto()
+    SCORE_OUTPUT = auto()
+
+
+@dataclass
+class Readout:
+    """Results for some rows, one for each entry of `requests`. The arrays may still be on their way."""
+
+    purpose: Purpose
+    requests: list[Request]
+    tokens: Any = None  # the drawn tokens or, for a scored output, the greedy ones
+    report: Sequence[Any] | None = None  # the fields of TokenReport, as arrays
+
+
+class Launcher(Protocol):
+    def launch(self, step: Step) -> list[Readout]: ...
+
+
+class Engine:
+    def __init__(self, launcher: Launcher, limits: Limits, stats: Stats) -> None:
+        self._launcher, self._stats = launcher, stats
+        self.scheduler = Scheduler(limits, stats)
+        self.unfinished: set[Request] = set()
+        self.overlap = True  # without it, each step is read before the next is scheduled
+        self._in_flight: list[Readout] = []
+
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.unfinished.add(request)
+            self.scheduler.add(request)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        for request in self.unfinished.intersection(requests):
+            request.finish_reason = "abort"
+            self._retire(request)
+
+    def step(self) -> None:
+        step = self.scheduler.schedule()
+        readouts = []
+        if step.chunks:
+            readouts = self._launcher.launch(step)
+            self._stats.steps += 1
+            self._stats.computed_tokens += sum(chunk.count for chunk in step.chunks)
+        if self.overlap:
+            readouts, self._in_flight = self._in_flight, readouts
+        for readout in readouts:
+            self._record(readout)
+
+    def _record(self, readout: Readout) -> None:
+        tokens = None if readout.tokens is None else np.asarray(readout.tokens).tolist()
+        values, ranks, top_ids, top_values = map(np.asarray, readout.report or [()] * 4)
+        values, ranks = values.tolist(), ranks.tolist()
+
+        def report(row: int, top: int) -> TokenReport:
+            return TokenReport(
+                values[row], ranks[row], top_ids[row, :top].tolist(), top_values[row, :top].tolist()
+            )
+
+        for row, request in enumerate(readout.requests):
+            if request.finish_reason:  # it ended while this step was in flight
+                continue
+            if readout.purpose is Purpose.SCORE_PROMPT:
+                request.prompt_reports.append(report(row, request.params.prompt_logprobs or 0))
+                continue
+            assert tokens is not None
+            if request.params.logprobs is not None:
+                request.output_reports.append(report(row, request.params.logprobs))
+            if readout.purpose is Purpose.DRAW:
+                request.unread -= 1
+                request.append(tokens[row])
+                self._stats.generated_tokens += 1
+            else:
+                scored_length = request.prompt_length + len(request.output_reports)
+                request.is_greedy &= tokens[row] == request.token_ids[scored_length - 1]
+                if scored_length == request.max_length:
+                    request.finish_reason = "length"
+            if request.finish_reason:
+                self._retire(request)
+
+    def _retire(self, request: Request) -> None:
+        self.unfinished.remove(request)
+        self.scheduler.remove(request)

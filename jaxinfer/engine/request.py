@@ -1,0 +1,72 @@
+"""One sequence on its way through the engine."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.detokenizer import Detokenizer
+
+
+class TokenReport(NamedTuple):
+    """What the model thought of one token."""
+
+    value: float
+    rank: int
+    top_ids: list[int]
+    top_values: list[float]
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Generates until it has `max_length` tokens. If it starts with that many, it only scores them."""
+
+    token_ids: array  # of int32: the prompt, then the output that has been read back
+    prompt_length: int
+    max_length: int
+    params: SamplingParams
+    seed: int = 0
+    eos_token_id: int | None = None  # ends the request with no stop reason
+    stop_ids: frozenset[int] = frozenset()  # all ids that end the request
+    early_banned_ids: frozenset[int] = frozenset()  # those that min_tokens rules out
+    bad_words: list[list[int]] = field(default_factory=list)
+    detokenizer: Detokenizer | None = None
+    unscored: range = range(0)  # given tokens whose logprobs are wanted and not yet dispatched
+
+    # The scheduler runs a step ahead of the results, so these count work that was dispatched.
+    seat: int | None = None
+    computed: int = 0
+    unread: int = 0  # tokens drawn on the device
+    pages: list[int] = field(default_factory=list)
+    published_pages: int = 0
+    page_hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # at first admission
+
+    prompt_reports: list[TokenReport] = field(default_factory=list)
+    output_reports: list[TokenReport] = field(default_factory=list)
+    is_greedy: bool = True  # whether every scored output token was the likeliest
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    error: BaseException | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.unread
+
+    @property
+    def uncomputed(self) -> int:
+        """The last token of all needs no KV."""
+        return min(len(self.token_ids) + self.unread, self.max_length - 1) - self.computed
+
+    def append(self, token_id: int) -> None:
+        """Take a drawn token, and set the finish reason if it ends the request."""
+        self.token_ids.append(token_id)
+        has_text = True
+        if token_id in self.stop_ids:
+            self.finish_reason = "stop"
+            self.stop_reason = None if token_id == self.eos_token_id else token_id
+            has_text = self.stop_reason is not None and self.params.include_stop_str_in_output
+        elif len(self.token_ids) == self.max_length:
+            self.finish_reason = "length"
+        if has_text and self.detokenizer and (stop := self.detokenizer.add(token_id)):
+            self.finish_reason, self.stop_reason = "stop", stop

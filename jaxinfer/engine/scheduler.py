@@ -1,0 +1,154 @@
+"""Shares one token budget and one page pool among requests, running ones first.
+
+The device runs steps in order, and each layer stores a step's KV before it attends. So whatever has been
+scheduled counts as done: its pages may be published, read and even given to another request at once.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxinfer.engine.page_pool import PagePool, extend_hashes
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.stats import Stats
+
+
+@dataclass(frozen=True)
+class Limits:
+    seats: int  # requests that can run at once
+    step_rows: int
+    pages: int
+    page_size: int
+    chunk_alignment: int = 1
+    prefix_caching: bool = True
+
+
+class Chunk(NamedTuple):
+    """`count` tokens of a request from `position` on, placed from `row` on."""
+
+    request: Request
+    row: int
+    position: int
+    count: int  # type: ignore[assignment]
+    draws: bool  # whether its last row gives the request's next token
+    scored: range  # the given tokens that its rows predict and report on
+
+
+@dataclass
+class Step:
+    """The first `decodes` chunks have one row each. Every later one starts at an aligned row."""
+
+    chunks: list[Chunk] = field(default_factory=list)
+    decodes: int = 0
+    rows: int = 0
+    admitted: list[Chunk] = field(default_factory=list)
+    grown: list[Request] = field(default_factory=list)  # those whose last page is new
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, stats: Stats) -> None:
+        self.limits, self._stats = limits, stats
+        self.pool = PagePool(limits.pages)
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}  # oldest first
+        self._free_seats = list(reversed(range(limits.seats)))
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def remove(self, request: Request) -> None:
+        self.waiting.pop(request, None)
+        if request.seat is not None:
+            self._unseat(request)
+
+    def schedule(self) -> Step:
+        for request in [request for request in self.running if not request.uncomputed]:
+            self._unseat(request)
+        step, preemptions = Step(), self._stats.preemptions
+        for request in list(self.running):
+            if request.seat is None or not (room := self._room(step, request.uncomputed)):
+                break
+            if self._grow(request, step):
+                self._place(request, room, step)
+        while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
+            if not self._admit(next(iter(self.waiting)), step):
+                break
+        return step
+
+    def _first_row(self, step: Step, count: int) -> int:
+        if count == 1 and step.decodes == len(step.chunks):
+            return step.rows
+        return step.rows + -step.rows % self.limits.chunk_alignment
+
+    def _room(self, step: Step, wanted: int) -> int:
+        return max(0, min(wanted, self.limits.step_rows - self._first_row(step, wanted)))
+
+    def _place(self, request: Request, count: int, step: Step) -> None:
+        row, start, end = self._first_row(step, count), request.computed, request.computed + count
+        draws, scored = end == request.length, request.unscored
+        if scored:
+            scored = scored[: max(0, end + 1 - scored.start)]
+            request.unscored = request.unscored[len(scored) :]
+        step.decodes += count == 1 and step.decodes == len(step.chunks)
+        step.chunks.append(Chunk(request, row, start, count, draws, scored))
+        step.rows = row + count
+        request.computed = end
+        request.unread += draws
+        self._publish(request)
+
+    def _grow(self, request: Request, step: Step) -> bool:
+        """Find a page for the next token, by preempting the newest requests if need be."""
+        if request.computed < len(request.pages) * self.limits.page_size:
+            return True
+        while (page := self.pool.acquire((), 1)) is None:
+            victim = next(reversed(self.running))
+            self._unseat(victim)
+            self.waiting[victim] = None
+            self.waiting.move_to_end(victim, last=False)
+            self._stats.preemptions += 1
+            if victim is request:
+                return False
+        request.pages += page
+        step.grown.append(request)
+        return True
+
+    def _admit(self, request: Request, step: Step) -> bool:
+        """Takes pages for all known tokens at once, so that a prefill never stalls half done."""
+        if request.unread or not self._room(step, request.uncomputed):
+            return False
+        size, known = self.limits.page_size, request.uncomputed
+        # The rows that predict the next token, and any token still to be scored, must run.
+        reusable = (request.unscored.start if request.unscored else known) - 1
+        wanted = reusable // size if self.limits.prefix_caching else 0
+        extend_hashes(request.page_hashes, request.token_ids, wanted, size)
+        cached = self.pool.lookup(request.page_hashes[:wanted])
+        pages = self.pool.acquire(cached, -(-known // size) - len(cached))
+        if pages is None:
+            return False
+        del self.waiting[request]
+        self.running[request] = None
+        request.seat, request.pages = self._free_seats.pop(), pages
+        request.computed, request.published_pages = len(cached) * size, len(cached)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+            self._stats.cached_tokens += request.computed
+        self._place(request, self._room(step, request.uncomputed), step)
+        step.admitted.append(step.chunks[-1])
+        return True
+
+    def _publish(self, request: Request) -> None:
+        """Only tokens that have been read back can name a page."""
+        full = min(request.computed, len(request.token_ids)) // self.limits.page_size
+        if full > request.published_pages and self.limits.prefix_caching:
+            extend_hashes(request.page_hashes, request.token_ids, full, self.limits.page_size)
+            for index in range(request.published_pages, full):
+                self.pool.publish(request.pages[index], request.page_hashes[index])
+            request.published_pages = full
+
+    def _unseat(self, request: Request) -> None:
+        assert request.seat is not None
+        self._publish(request)
+        self.pool.release(request.pages)
+        self._free_seats.append(request.seat)
+        del self.running[request]
+        request.seat, request.pages, request.computed = None, [], 0

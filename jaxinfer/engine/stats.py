@@ -1,0 +1,16 @@
+"""What an engine has done since it started."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Stats:
+    steps: int = 0
+    computed_tokens: int = 0  # positions that went through the model, recomputed ones included
+    cached_tokens: int = 0  # prompt positions that the prefix cache supplied
+    generated_tokens: int = 0
+    preemptions: int = 0
+    compilations: int = 0  # programs compiled, or loaded from the compile cache
+    compile_cache_hits: int = 0
+    steps_by_bucket: Counter[tuple[str, int]] = field(default_factory=Counter)  # ("decode", 8), ...

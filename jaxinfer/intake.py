@@ -1,0 +1,156 @@
+"""Checks a prompt and its parameters against the model, and turns them into the engine's requests."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxinfer.engine.request import Request
+from jaxinfer.jobs import Job
+from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.tokenizer import Tokenizer
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class Intake:
+    layout: Layout
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(
+                f"{purpose} needs a tokenizer, and this LLM has none. "
+                "Name one with tokenizer=, and leave skip_tokenizer_init off."
+            )
+        return self.tokenizer
+
+    def generation(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True) -> Job:
+        params, limit = self._checked(params), self.layout.max_length
+        ids = self._token_ids("The prompt", prompt, limit - 1, add_special_tokens)
+        max_length = len(ids) + (params.max_tokens or limit)
+        # Cutting it short here would make the output depend on the size of the pool.
+        if max_length > limit and params.max_tokens and self.layout.length_set_by_pool:
+            raise ValueError(
+                f"The prompt and max_tokens come to {max_length} tokens, but the KV pool holds {limit}. "
+                "Lower max_tokens, enlarge the pool, or set max_model_len to end outputs there."
+            )
+        rules, tokenizer = self._rules(params), self.tokenizer if params.detokenize else None
+        samples = [
+            Request(
+                ids[:],
+                len(ids),
+                min(max_length, limit),
+                params,
+                detokenizer=tokenizer and Detokenizer(tokenizer, ids, params),
+                **rules,
+            )
+            for _ in range(params.n)
+        ]
+        if params.prompt_logprobs is not None:
+            samples[0].unscored = range(1, len(ids))
+        return Job(prompt if isinstance(prompt, str) else None, samples, tokenizer)
+
+    def scoring(self, prompt: Prompt, continuation: Prompt, params: SamplingParams) -> Job:
+        params, limit = self._checked(params), self.layout.max_length
+        params.logprobs, params.prompt_logprobs = 0, None
+        ids = self._token_ids("The prompt", prompt, limit - 1, add_special_tokens=True)
+        start = len(ids)
+        if len(continuation):
+            ids += self._token_ids("The continuation", continuation, limit - start, add_special_tokens=False)
+        request = Request(
+            ids, start, len(ids), params, unscored=range(start, len(ids)), **self._rules(params)
+        )
+        if not request.unscored:
+            request.finish_reason = "length"
+        return Job(None, [request], None)
+
+    def _token_ids(self, name: str, prompt: Prompt, most: int, add_special_tokens: bool) -> array:
+        def too_long(size: str) -> ValueError:
+            return ValueError(
+                f"{name} is too long: it has {size}, and max_model_len={self.layout.max_length} leaves room "
+                f"for {most} tokens. Shorten it or raise max_model_len."
+            )
+
+        ids: Sequence[int]
+        if isinstance(prompt, str):
+            tokenizer = self.require_tokenizer("A text prompt")
+            if len(prompt) > most and len(prompt) > most * tokenizer.max_token_chars:
+                raise too_long(f"{len(prompt)} characters")
+            ids = tokenizer.encode(prompt, add_special_tokens) if prompt else []
+        else:
+            ids = prompt
+        if not ids:
+            raise ValueError(f"{name} is empty. Give at least one token.")
+        if len(ids) > most:
+            raise too_long(f"{len(ids)} tokens")
+        return self._in_vocabulary(name, ids)
+
+    def _in_vocabulary(self, name: str, ids: Sequence[int]) -> array:
+        try:
+            packed = array("i", ids)
+            if np.frombuffer(packed, np.uint32).max(initial=0) < self.vocab_size:
+                return packed
+        except OverflowError:
+            pass
+        stray = next(token for token in ids if not 0 <= token < self.vocab_size)
+        raise ValueError(
+            f"{name} has the token id {stray}, which is outside the vocabulary. "
+            f"Use ids from 0 to {self.vocab_size - 1}."
+        )
+
+    def _checked(self, given: SamplingParams) -> SamplingParams:
+        params = given.checked()
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(params, name)) is not None:
+                count = self.vocab_size if count == -1 else count
+                if count > self.layout.max_logprobs:
+                    raise ValueError(
+                        f"{name} asks for {count} tokens, more than max_logprobs={self.layout.max_logprobs}. "
+                        "Ask for fewer, or raise max_logprobs."
+                    )
+                setattr(params, name, min(count, self.vocab_size))
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            if ids := getattr(params, name):
+                self._in_vocabulary(name, list(ids))
+        if params.stop:
+            self.require_tokenizer("A stop string")
+        return params
+
+    def _rules(self, params: SamplingParams) -> dict[str, Any]:
+        """The fields of a request that say which tokens end it and which it may not draw."""
+        own_stops = frozenset(params.stop_token_ids)
+        early_banned = own_stops | self.eos_token_ids
+        if params.min_tokens and len(early_banned) > MAX_EARLY_BANNED:
+            raise ValueError(f"min_tokens takes at most {MAX_EARLY_BANNED} stop and EOS ids. Give fewer.")
+        bad_words = (
+            self.require_tokenizer("bad_words").bad_word_ids(params.bad_words) if params.bad_words else []
+        )
+        for word in bad_words:
+            self._in_vocabulary("bad_words", word)
+            if len(word) > MAX_BAD_WORD_TOKENS:
+                raise ValueError(
+                    f"An entry of bad_words has {len(word)} tokens. Shorten it to {MAX_BAD_WORD_TOKENS}."
+                )
+
+        banned = {word[-1] for word in bad_words} | (early_banned if params.min_tokens else set())
+        banned |= {token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf}
+        if all(token in banned for token in params.allowed_token_ids or range(self.vocab_size)):
+            raise ValueError(
+                "allowed_token_ids, bad_words, logit_bias and min_tokens may together leave no token to draw. "
+                "Allow one that none of them bans."
+            )
+        return {
+            "eos_token_id": self.tokenizer.eos_token_id if self.tokenizer and not params.ignore_eos else None,
+            "stop_ids": own_stops if params.ignore_eos else early_banned,
+            "early_banned_ids": early_banned,
+            "bad_words": bad_words,
+        }

@@ -1,0 +1,86 @@
+"""Picking the device, the dtype and the backend, and finding out how much memory is ours."""
+
+import ctypes
+import logging
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from jaxinfer.config import EngineOptions
+from jaxinfer.models.config import ModelConfig
+from pallas_kernels.backend import Backend
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.portable import Portable
+
+logger = logging.getLogger("jaxinfer")
+
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_JAX_DEFAULT_FRACTION = 0.75
+
+
+def open_device(memory_share: float) -> jax.Device:
+    """JAX's default device. If this starts its GPU backend, the memory limit is raised to our share."""
+    ours_to_set = memory_share > _JAX_DEFAULT_FRACTION and not any(map(os.getenv, _FRACTION_VARIABLES))
+    if ours_to_set:
+        os.environ[_FRACTION_VARIABLES[0]] = str(memory_share)
+    try:
+        default = jax.config.jax_default_device  # type: ignore[attr-defined]
+        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    finally:
+        if ours_to_set:
+            del os.environ[_FRACTION_VARIABLES[0]]
+
+
+def usable_bytes(device: jax.Device, memory_share: float) -> int:
+    if device.platform == "cpu":
+        return psutil.virtual_memory().available
+    stats = device.memory_stats() or {}
+    total = _cuda_memory(device) if "cuda" in device.client.platform_version else stats["bytes_limit"]
+    return min(int(total * memory_share), stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0))
+
+
+def _cuda_memory(device: jax.Device) -> int:
+    """JAX reports only its own limit, not the card's size."""
+    size = ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), device.local_hardware_id)
+    return size.value
+
+
+def choose_dtype(options: EngineOptions, stored_dtype: str | None, device: jax.Device) -> np.dtype:
+    if options.dtype != "auto":
+        return jnp.dtype(options.dtype)
+    if stored_dtype == "float16":
+        logger.warning("This float16 checkpoint is rounded to bfloat16. dtype='float32' keeps every bit.")
+    keeps_float32 = device.platform == "cpu" and stored_dtype not in ("bfloat16", "float16")
+    return jnp.dtype("float32" if keeps_float32 else "bfloat16")
+
+
+def choose_backend(
+    options: EngineOptions, config: ModelConfig, dtype: np.dtype, device: jax.Device
+) -> Backend:
+    possible = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
+    if options.backend == "hopper" and not possible:
+        raise ValueError(
+            f"backend='hopper' needs an H100 or H200 and bfloat16, not {device.device_kind} and {dtype}. "
+            "Use backend='auto'."
+        )
+    if options.backend == "portable" or not possible:
+        return Portable(on_cpu=device.platform == "cpu")
+    check_hopper_shapes(config)
+    return Hopper(device.core_count)
+
+
+def check_hopper_shapes(config: ModelConfig) -> None:
+    cure = "Use backend='portable', which takes any shape but is slower."
+    if config.head_dim not in (64, 128):
+        raise ValueError(f"The Hopper kernels need a head_dim of 64 or 128, not {config.head_dim}. {cure}")
+    if config.num_heads > 64 * config.num_kv_heads:
+        raise ValueError(f"The Hopper kernels take at most 64 query heads for each KV head. {cure}")
+    for name in ("hidden_size", "intermediate_size"):
+        if (size := getattr(config, name)) % 64 or size < 128:
+            raise ValueError(
+                f"The Hopper kernels need {name} to be a multiple of 64, from 128 up, not {size}. {cure}"
+            )

@@ -1,0 +1,145 @@
+"""The stages that turn raw logits into the distribution that a token is drawn from, in vLLM's order.
+
+Each is its own program, and runs only if some row needs it. It leaves the other rows' bits alone. A stage
+reads a row's history from its seat and keeps no state, so scoring a token sees what drawing it saw.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxinfer.runtime.forward import Targets
+from jaxinfer.runtime.logprobs import total_weight
+from jaxinfer.runtime.seats import BAD_WORD_SPELLINGS, MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED, Option, Seats
+from jaxinfer.sampling_params import MAX_LOGIT_BIAS
+
+_LARGEST = np.finfo(np.float32).max
+_MASS_BITS = 30  # top-p counts probability in units of 2**-30
+
+
+def integers(options: jax.Array, targets: Targets, column: int, count: int = 1) -> jax.Array:
+    return options.at[targets.seat[:, None], column + jnp.arange(count)].get(mode="clip")
+
+
+def floats(options: jax.Array, targets: Targets, column: int, count: int = 1) -> jax.Array:
+    return integers(options, targets, column, count).view(jnp.float32)
+
+
+def _saturated(changed: jax.Array, logits: jax.Array) -> jax.Array:
+    """A ban stays a ban, and nothing else becomes infinite."""
+    return jnp.where(logits == -jnp.inf, logits, jnp.clip(changed, -_LARGEST, _LARGEST))
+
+
+def constrain(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
+    """allowed_token_ids, logit_bias, min_tokens and bad_words."""
+    rows, vocab_size = logits.shape
+    row, position = jnp.arange(rows)[:, None], targets.position[:, None]
+
+    def read(column: int, count: int = 1) -> jax.Array:
+        return integers(seats.options, targets, column, count)
+
+    def listed(ids: jax.Array, count_column: int, applies: jax.Array | bool = True) -> jax.Array:
+        return jnp.where((jnp.arange(ids.shape[1]) < read(count_column)) & applies, ids, vocab_size)
+
+    bits = read(Option.ALLOWED, -(-vocab_size // 32))[:, :, None] >> jnp.arange(32)
+    allowed = (bits & 1).reshape(rows, -1)[:, :vocab_size] == 1
+    logits = jnp.where(allowed | (read(Option.HAS_ALLOWED) == 0), logits, -jnp.inf)
+
+    biased = listed(read(Option.BIAS_IDS, MAX_LOGIT_BIAS), Option.BIAS_COUNT)
+    biases = floats(seats.options, targets, Option.BIAS_VALUES, MAX_LOGIT_BIAS)
+    logits = logits.at[row, biased].add(biases, mode="drop")
+
+    too_early = position < read(Option.MIN_LENGTH)
+    early = listed(read(Option.EARLY_BANNED, MAX_EARLY_BANNED), Option.EARLY_BANNED_COUNT, too_early)
+    words = read(Option.BAD_WORDS, BAD_WORD_SPELLINGS * MAX_BAD_WORD_TOKENS).reshape(
+        rows, BAD_WORD_SPELLINGS, -1
+    )
+    before = position - jnp.arange(1, MAX_BAD_WORD_TOKENS)
+    recent = jnp.where(before >= read(Option.PROMPT_LENGTH), seats.tokens[targets.seat[:, None], before], -1)
+    begun = ((words[:, :, 1:] == recent[:, None]) | (words[:, :, 1:] == -1)).all(-1)
+    banned = jnp.hstack([early, listed(words[:, :, 0], Option.BAD_WORD_COUNT, begun)])
+    return logits.at[row, banned].set(-jnp.inf, mode="drop")
+
+
+def penalise(logits: jax.Array, seats: Seats, targets: Targets, *, history: int) -> jax.Array:
+    """No row's position is past `history`."""
+    rows, vocab_size = logits.shape
+    row, index = jnp.arange(rows)[:, None], jnp.arange(history)
+    tokens = seats.tokens.at[targets.seat[:, None], index].get(mode="clip")
+    in_prompt = index < integers(seats.options, targets, Option.PROMPT_LENGTH)
+    in_output = ~in_prompt & (index < targets.position[:, None])
+    # The lowest bit says that the prompt has a token, and the others count it in the output.
+    seen = (
+        jnp.zeros(logits.shape, jnp.int32)
+        .at[row, jnp.where(in_prompt, tokens, vocab_size)]
+        .set(1, mode="drop")
+    )
+    seen = seen.at[row, jnp.where(in_output, tokens, vocab_size)].add(2, mode="drop")
+
+    repetition, frequency, presence = (
+        floats(seats.options, targets, column)
+        for column in (Option.REPETITION_PENALTY, Option.FREQUENCY_PENALTY, Option.PRESENCE_PENALTY)
+    )
+    changed = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    changed -= jnp.where(seen > 1, frequency * (seen >> 1), 0)
+    changed -= jnp.where(seen > 1, presence, 0)
+    return jnp.where(seen > 0, _saturated(changed, logits), logits)
+
+
+def temper(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
+    temperature = floats(seats.options, targets, Option.TEMPERATURE)
+    return jnp.where(
+        (temperature == 0) | (temperature == 1), logits, _saturated(logits / temperature, logits)
+    )
+
+
+def keep_min_p(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
+    floor = logits.max(1, keepdims=True) + floats(seats.options, targets, Option.LOG_MIN_P)
+    return jnp.where(logits < floor, -jnp.inf, logits)
+
+
+def keep_top_k(logits: jax.Array, seats: Seats, targets: Targets, *, wide: bool) -> jax.Array:
+    k = integers(seats.options, targets, Option.TOP_K)
+    bits = jnp.where(logits == 0, 0, logits.view(jnp.uint32))
+    keys = jnp.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # ordered as the floats are
+    return jnp.where(
+        (k == 0) | (keys >= _cutoff(keys, np.uint32(1), k.astype(jnp.uint32), 32, wide)), logits, -jnp.inf
+    )
+
+
+def keep_top_p(logits: jax.Array, seats: Seats, targets: Targets, *, wide: bool) -> jax.Array:
+    p = floats(seats.options, targets, Option.TOP_P)
+    weights = jnp.exp(logits - logits.max(1, keepdims=True))
+    masses = jnp.round(weights * ((2**_MASS_BITS - 128) / total_weight(weights))).astype(jnp.uint32)
+    masses = lax.optimization_barrier(masses)  # computed once, not in every pass of the search
+    total = masses.sum(1, keepdims=True)
+    needed = jnp.clip(jnp.ceil(total.astype(jnp.float32) * p).astype(jnp.uint32), 1, total)
+    return jnp.where(
+        (p == 1) | (masses >= _cutoff(masses, masses, needed, _MASS_BITS, wide)), logits, -jnp.inf
+    )
+
+
+def _cutoff(
+    keys: jax.Array, masses: jax.Array | np.uint32, needed: jax.Array, bits: int, wide: bool
+) -> jax.Array:
+    """The largest key whose mass, with all those above it, reaches `needed`. Ties with it all survive.
+
+    Integers add up in any order. A wide search settles several bits in each pass over memory, which suits
+    a GPU, and finds the same key.
+    """
+
+    def settle(found: jax.Array, shift: jax.Array | int, digits: int) -> jax.Array:
+        unit = jnp.uint32(1) << jnp.uint32(shift)
+        reached = [
+            jnp.where(keys >= found + np.uint32(digit) * unit, masses, 0).sum(1, keepdims=True) >= needed
+            for digit in range(1, digits)
+        ]
+        return found + jnp.sum(jnp.stack(reached), 0, jnp.uint32) * unit
+
+    found = jnp.zeros_like(needed)
+    if not wide:
+        return lax.fori_loop(0, bits, lambda i, found: settle(found, bits - 1 - i, 2), found)
+    for top in range(bits, 0, -3):
+        found = settle(found, max(top - 3, 0), 2 ** min(top, 3))
+    return found

@@ -1,0 +1,118 @@
+"""Which of the logit programs a slice of rows needs, and the order in which they run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntFlag, auto
+from functools import partial
+from typing import Any
+
+import jax
+
+from jaxinfer.engine.engine import Purpose
+from jaxinfer.engine.request import Request
+from jaxinfer.runtime import logits as stages
+from jaxinfer.runtime.draw import draw, greedy
+from jaxinfer.runtime.forward import Targets
+from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.logprobs import Report, report
+from jaxinfer.runtime.programs import Run
+from jaxinfer.runtime.seats import Seats
+
+SHORT_HISTORY = 4096
+FEW_LOGPROBS = 20
+
+
+class Stage(IntFlag):
+    CONSTRAIN = auto()
+    PENALISE = auto()
+    TEMPER = auto()
+    MIN_P = auto()
+    TOP_K = auto()
+    TOP_P = auto()
+
+
+@dataclass(frozen=True)
+class Needs:
+    purpose: Purpose
+    stages: Stage = Stage(0)  # noqa: RUF009
+    noisy: bool = False
+    history: int = 0  # how far back the penalties look
+    top: int | None = None  # how many of the likeliest tokens to report, if there is a report
+
+
+class Sampler:
+    def __init__(self, layout: Layout, vocab_size: int, logprobs_mode: str, on_cpu: bool) -> None:
+        self._layout, self._wide = layout, not on_cpu
+        self._processed, self._normalise = "processed" in logprobs_mode, "logprobs" in logprobs_mode
+        most = max(1, min(layout.max_logprobs, vocab_size))
+        self._tops = tuple(sorted({min(FEW_LOGPROBS, most), most}))
+        self._histories = tuple(sorted({min(SHORT_HISTORY, layout.max_length), layout.max_length}))
+
+    def needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
+        if purpose is Purpose.SCORE_PROMPT:
+            return Needs(purpose, top=max(request.params.prompt_logprobs or 0 for request in requests))
+        params = [request.params for request in requests]
+        penalised = [
+            request.length
+            for request, p in zip(requests, params, strict=True)
+            if p.repetition_penalty != 1 or p.frequency_penalty or p.presence_penalty
+        ]
+        wanted = Stage.PENALISE * bool(penalised)
+        wanted |= Stage.CONSTRAIN * any(
+            p.allowed_token_ids or p.logit_bias or p.min_tokens or p.bad_words for p in params
+        )
+        sampled = [p for p in params if p.temperature]
+        if purpose is Purpose.DRAW or self._processed:
+            wanted |= Stage.TEMPER * any(p.temperature != 1 for p in sampled)
+            wanted |= Stage.MIN_P * any(p.min_p for p in sampled)
+            wanted |= Stage.TOP_K * any(p.top_k for p in sampled)
+            wanted |= Stage.TOP_P * any(p.top_p < 1 for p in sampled)
+        top = max((p.logprobs for p in params if p.logprobs is not None), default=None)
+        history = min(max(penalised, default=0), self._layout.max_length)
+        return Needs(purpose, Stage(wanted), bool(sampled), history, top)
+
+    def buckets(self, needs: Needs) -> tuple[int, ...]:
+        """The slice heights for such rows. Logits that are only read may come in taller slices."""
+        only_read = needs.purpose is not Purpose.DRAW and not needs.stages
+        return (*self._layout.sample_buckets, *[self._layout.scored_rows] * only_read)
+
+    def every_program(self) -> Iterator[tuple[int, Needs]]:
+        """Slices that, together, run all that any request can need."""
+        everything = Needs(Purpose.DRAW, ~Stage(0), noisy=True)
+        variety = [Needs(Purpose.DRAW), *(replace(everything, history=n) for n in self._histories)]
+        variety += [Needs(Purpose.SCORE_OUTPUT, top=top) for top in self._tops]
+        return ((rows, needs) for needs in variety for rows in dict.fromkeys(self.buckets(needs)))
+
+    def sample(
+        self, run: Run, raw: jax.Array, seats: Seats, targets: Targets, needs: Needs
+    ) -> tuple[Seats, jax.Array | None, Report | None]:
+        rows, logits, tokens = raw.shape[0], raw, None
+
+        def apply(stage: Stage, function: Any, **constants: Any) -> jax.Array:
+            if stage not in needs.stages:
+                return logits
+            key = function.__name__, rows, *constants.values()
+            return run(key, partial(function, **constants), logits, seats, targets)
+
+        logits = apply(Stage.CONSTRAIN, stages.constrain)
+        logits = apply(Stage.PENALISE, stages.penalise, history=smallest_fit(self._histories, needs.history))
+        if needs.purpose is Purpose.SCORE_OUTPUT:
+            tokens = run(("greedy", rows), greedy, logits)
+        logits = apply(Stage.TEMPER, stages.temper)
+        logits = apply(Stage.MIN_P, stages.keep_min_p)
+        logits = apply(Stage.TOP_K, stages.keep_top_k, wide=self._wide)
+        logits = apply(Stage.TOP_P, stages.keep_top_p, wide=self._wide)
+        if needs.purpose is Purpose.DRAW:
+            program = ("draw", rows, needs.noisy), partial(draw, noisy=needs.noisy)
+            table, tokens = run(*program, seats.tokens, logits, seats.options, targets, donate=(0,))
+            seats = seats._replace(tokens=table)
+        if needs.top is None:
+            return seats, tokens, None
+        top = smallest_fit(self._tops, needs.top)
+        describe = partial(report, top=top, normalise=self._normalise)
+        reported = logits if self._processed else raw
+        return (
+            seats,
+            tokens,
+            run(("report", rows, top, self._normalise), describe, reported, seats.tokens, targets),
+        )
