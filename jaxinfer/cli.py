@@ -1,0 +1,112 @@
+"""What all commands share: the engine's flags, short errors and quiet exits. It imports no JAX."""
+
+import argparse
+import difflib
+import io
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, NoReturn
+
+from jaxinfer.config import _ONLY_NEUTRAL, NO_OPS, EngineOptions
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_VLLM_ONLY = (*NO_OPS, *_ONLY_NEUTRAL)
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes underscores for hyphens in flags, and reports an error in one line."""
+
+    def __init__(self, prog: str | None = None, description: str | None = None, **options: Any) -> None:
+        # An abbreviation that works today would change its meaning with the next new flag.
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        parsed, unknown = self.parse_known_args([self._hyphenated(word) for word in words], namespace)
+        if unknown and not unknown[0].startswith("-"):
+            self.error(f"{unknown[0]!r} belongs to no flag. Put quotes around a value that has spaces.")
+        if unknown:
+            name = unknown[0].partition("=")[0]
+            close = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
+            self.error(f"Unknown flag {name}." + (f" Did you mean {close[0]}?" if close else ""))
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}{'' if message.endswith(('.', '?')) else '.'} See --help.\n")
+
+    def _hyphenated(self, word: str) -> str:
+        name, equals, value = word.partition("=")
+        name = name.replace("_", "-")
+        return name + equals + value if name in self._option_string_actions else word
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds --model and a flag for each engine option. A flag that is not given reads as None."""
+    group = parser.add_argument_group(
+        "engine", "vLLM's flags that change nothing here, such as --enforce-eager, are accepted too."
+    )
+    group.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    for option in fields(EngineOptions):
+        rules = option.metadata
+        description = rules["help"] + ("" if option.default is None else f" (default: {option.default})")
+        if rules["kind"] is bool:
+            group.add_argument(
+                flag_name(option.name), action=argparse.BooleanOptionalAction, help=description
+            )
+        else:
+            choices = "|".join(map(str, rules.get("choices", ())))
+            metavar = choices or {int: "N", float: "X", str: "NAME"}[rules["kind"]]
+            group.add_argument(flag_name(option.name), type=rules["kind"], metavar=metavar, help=description)
+    for name in _VLLM_ONLY:
+        hidden: dict[str, Any] = {"dest": name, "default": None, "help": argparse.SUPPRESS}
+        group.add_argument(flag_name(name), nargs="?", const=True, type=_json_or_text, **hidden)
+        group.add_argument(flag_name(f"no_{name}"), action="store_false", **hidden)
+
+
+def _json_or_text(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The engine flags that were given, checked, for `LLM(args.model, **options)`."""
+    names = [option.name for option in fields(EngineOptions)]
+    given = {name: value for name in (*names, *_VLLM_ONLY) if (value := getattr(args, name)) is not None}
+    EngineOptions.parse(given)
+    return {name: given[name] for name in names if name in given}
+
+
+def run_command(main: Callable[[], int | None]) -> NoReturn:
+    """Exits with what `main` returns, or 1 after a refusal, 130 after Ctrl-C and 141 on a closed pipe."""
+    # transformers would advise installing PyTorch, which we do not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    logger = logging.getLogger("jaxinfer")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
+    try:
+        status = main()
+        sys.stdout.flush()
+    except ValueError as error:
+        sys.exit("error: " + " ".join(str(error).splitlines()))
+    except KeyboardInterrupt:
+        # Exiting waits for the step or compilation under way. A second Ctrl-C does not.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        status = 130
+    except BrokenPipeError:
+        # Python flushes standard output once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)
