@@ -1,0 +1,87 @@
+"""Turns an item and the command's flags into a job, or into the reason why there is none."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxinfer._values import as_text, as_token_ids
+from jaxinfer.batch.input_file import Item
+from jaxinfer.jobs import Job, derive_seed
+from jaxinfer.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxinfer.core import Core
+
+DEFAULT_MAX_TOKENS = 256  # SamplingParams' 16 is too short for an answer
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+
+
+class Task(NamedTuple):
+    index_in_file: int
+    item: Item
+    id: Any
+    outcome: Job | str  # the job, or the error
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags that shape requests."""
+
+    sampling: dict[str, Any]  # only those that were given
+    chat: bool
+    seed: int
+
+    def sampling_fields(self, core: Core) -> dict[str, Any]:
+        return {"max_tokens": DEFAULT_MAX_TOKENS} | core.sampling_defaults | self.sampling
+
+    def task(self, core: Core, index: int, item: Item) -> Task:
+        item_id = None
+        try:
+            item_id = _checked_id(item.fields.get("id"))
+            return Task(index, item, item_id, item.problem or self.job(core, index, item.fields))
+        except ValueError as error:
+            return Task(index, item, item_id, str(error))
+
+    def job(self, core: Core, index: int, fields: dict[str, Any]) -> Job:
+        # Exported tables fill their gaps with null. For max_tokens it has a meaning of its own.
+        own = {key: value for key, value in fields.items() if value is not None or key == "max_tokens"}
+        own.pop("id", None)
+        prompts = {key: own.pop(key) for key in _PROMPT_KEYS if key in own}
+        if len(prompts) != 1:
+            raise ValueError(
+                f"This item has {' and '.join(prompts) or 'no prompt'}. "
+                'Give exactly one of "prompt", "prompt_token_ids" and "messages".'
+            )
+        own = {key: _whole(value) for key, value in own.items()}
+        params = SamplingParams(**self.sampling_fields(core) | own).checked()
+        if params.seed is None:
+            # The engine would count submissions, which a resumed run starts again.
+            params.seed = derive_seed(self.seed, index)
+
+        ((key, prompt),) = prompts.items()
+        if key == "prompt_token_ids":
+            return core.intake.generation(as_token_ids(key, prompt), params)
+        if key == "prompt":
+            text = as_text(key, prompt)
+            if not (self.chat and text):
+                return core.intake.generation(text, params)
+            prompt = [{"role": "user", "content": text}]
+        rendered = core.intake.require_tokenizer("A chat").render_chat(prompt)
+        return core.intake.generation(rendered, params, add_special_tokens=False)
+
+
+def _whole(value: Any) -> Any:
+    """A table's column of integers is exported as 16.0 once it has a gap. From 2**53 on, digits are lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _checked_id(item_id: Any) -> Any:
+    try:
+        json.dumps(item_id, allow_nan=False)
+    except (ValueError, RecursionError):
+        raise ValueError(
+            "The id is NaN, infinite or nested too deeply. Use a string or an integer."
+        ) from None
+    return item_id

@@ -1,0 +1,170 @@
+"""The command: python -m jaxinfer.generate, for one streamed prompt or a batch file."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from jaxinfer._values import as_text
+from jaxinfer.batch.input_file import FORMATS, InputFile
+from jaxinfer.batch.output_file import OutputFile
+from jaxinfer.batch.run import run_batch
+from jaxinfer.batch.tasks import DEFAULT_MAX_TOKENS, Settings
+from jaxinfer.cli import Parser, add_engine_flags, engine_options, flag_name, run_command
+from jaxinfer.config import EngineOptions
+from jaxinfer.jobs import Job
+from jaxinfer.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxinfer.client import Client
+
+logger = logging.getLogger("jaxinfer")
+
+
+def _token_limit(word: str) -> int | None:
+    try:
+        return None if word.lower() == "none" else int(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected an integer or none, but got {word!r}") from None
+
+
+def _biases(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f'expected JSON like {{"42": -100}}, but got {word!r}') from None
+
+
+_INT = {"type": int, "metavar": "N"}
+_FLOAT = {"type": float, "metavar": "X"}
+_TEXTS = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+_IDS = {"nargs": "+", "action": "extend", "type": int, "metavar": "ID"}
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+_SAMPLING_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
+    "n": (_INT, "samples for each prompt (batch files only)"),
+    "seed": (_INT, "the request's own seed, to replay one that a run reported"),
+    "temperature": (_FLOAT, "0 is greedy"),
+    "top_p": (_FLOAT, "draw from the likeliest tokens that make up this probability"),
+    "top_k": (_INT, "draw from this many of the likeliest tokens; 0 is off"),
+    "min_p": (_FLOAT, "drop tokens less likely than this share of the likeliest"),
+    "presence_penalty": (_FLOAT, "subtracted from the logits of tokens in the output"),
+    "frequency_penalty": (_FLOAT, "the same, for each time that they occur"),
+    "repetition_penalty": (_FLOAT, "above 1, discourages tokens of the prompt and output"),
+    "max_tokens": (
+        {"type": _token_limit, "metavar": "N|none"},
+        f"the output's limit (default: the checkpoint's, or {DEFAULT_MAX_TOKENS})",
+    ),
+    "min_tokens": (_INT, "do not stop before this many tokens"),
+    "stop": (_TEXTS, "end at any of these strings"),
+    "stop_token_ids": (_IDS, "end at any of these tokens"),
+    "bad_words": (_TEXTS, "never write these words"),
+    "logprobs": (_INT, "report each token's logprob and the N best (batch files only)"),
+    "prompt_logprobs": (_INT, "the same, for the prompt (batch files only)"),
+    "logit_bias": ({"type": _biases, "metavar": "JSON"}, 'added to logits, as in {"42": -100}'),
+    "allowed_token_ids": (_IDS, "draw only these tokens"),
+    "ignore_eos": (_SWITCH, "go on past the end-of-sequence token"),
+    "include_stop_str_in_output": (_SWITCH, "keep the stop string in the text"),
+    "detokenize": (_SWITCH, "off: token ids and no text (batch files only)"),
+    "skip_special_tokens": (_SWITCH, "leave special tokens out of the text"),
+    "spaces_between_special_tokens": (_SWITCH, "off: join special tokens with no space"),
+}
+_DESTINATIONS = {option.name: option.name for option in fields(SamplingParams)} | {"seed": "request_seed"}
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "python -m jaxinfer.generate",
+        "Stream the answer to one prompt, or turn a file of prompts into a file of records.",
+        usage="%(prog)s (--prompt TEXT | --input FILE --output FILE) [flags]",
+    )
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="the text to continue")
+    source.add_argument("--input", type=Path, metavar="FILE", help="JSON lines, a JSON array or plain text")
+    parser.add_argument("--chat", action="store_true", help="send each text prompt as a user's message")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where the records of --input go")
+    parser.add_argument("--resume", action="store_true", help="finish an output that an earlier run began")
+    parser.add_argument("--input-format", choices=FORMATS, help="(default: by the file's name and start)")
+    group = parser.add_argument_group("sampling", "Defaults are the checkpoint's, then vLLM's.")
+    for name, destination in _DESTINATIONS.items():
+        kind, description = _SAMPLING_FLAGS[name]
+        group.add_argument(flag_name(destination), default=argparse.SUPPRESS, help=description, **kind)
+    add_engine_flags(parser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    options = EngineOptions.parse(engine_options(args))
+    sampling = {name: getattr(args, flag) for name, flag in _DESTINATIONS.items() if flag in args}
+    params = SamplingParams(**{"max_tokens": None} | sampling)
+    settings = Settings(sampling, args.chat, options.seed)
+
+    def load() -> Client:
+        from jaxinfer.client import Client  # imports JAX, which takes seconds
+
+        return Client(args.model, options)
+
+    if args.input is None:
+        _check_streamable(args, params)
+        client = load()
+        _stream(client, settings.job(client.core, 0, {"prompt": args.prompt}))
+        return 0
+    if args.output is None:
+        raise ValueError("--input needs --output. Name the file that the records go to.")
+    source = InputFile(args.input, args.input_format or "auto")
+    with OutputFile(args.output, args.input, args.resume) as output:
+        return run_batch(source, output, settings, load)
+
+
+def _check_streamable(args: argparse.Namespace, params: SamplingParams) -> None:
+    if not as_text("--prompt", args.prompt):
+        raise ValueError("--prompt is empty. Give some text.")
+    batch_only = {
+        "--output": args.output is not None,
+        "--resume": args.resume,
+        "--input-format": args.input_format is not None,
+        "--n above 1": params.n > 1,
+        "--logprobs": params.logprobs is not None,
+        "--prompt-logprobs": params.prompt_logprobs is not None,
+        "--no-detokenize": not params.detokenize,
+        "--skip-tokenizer-init": args.skip_tokenizer_init,
+    }
+    for flag, is_given in batch_only.items():
+        if is_given:
+            raise ValueError(
+                f"{flag} does not go with --prompt, which prints one text. "
+                "Put the prompt in a file, and use --input and --output."
+            )
+
+
+def _stream(client: Client, job: Job) -> None:
+    (sample,) = job.samples
+    assert sample.detokenizer
+    room, shown = sample.max_length - sample.prompt_length, 0
+    logger.info(f"seed {sample.params.seed}, fingerprint {client.core.fingerprint}")
+    # Text that reaches the screen, even through a pipe, is its own progress, and a bar would garble it.
+    bar = tqdm(desc="Generating", total=room, leave=False, disable=None if sys.stdout.seekable() else True)
+    with bar, client.running([job]):
+        while not job.finished:
+            client.step()
+            text = sample.detokenizer.text if job.finished else sample.detokenizer.stable_text
+            print(text[shown:], end="", flush=True)
+            shown = len(text)
+            bar.update(len(sample.token_ids) - sample.prompt_length - bar.n)
+    # The line is ended for the screen's sake, but a file or a pipe gets the text alone.
+    print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
+    if sample.finish_reason == "length":
+        limit = "--max-tokens" if room == sample.params.max_tokens else "max_model_len"
+        logger.info(f"Stopped after {room} tokens, at the limit of {limit}.")
+
+
+if __name__ == "__main__":
+    run_command(main)

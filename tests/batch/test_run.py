@@ -1,0 +1,242 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+
+import pytest
+
+from jaxinfer import LLM, SamplingParams, client
+from jaxinfer.batch import run as batch_run
+from jaxinfer.batch.output_file import OutputFile
+from jaxinfer.config import EngineOptions
+from jaxinfer.jobs import derive_seed
+
+CHAT = [{"role": "user", "content": "Hello"}]
+SMALL_ENGINE = ["--max-num-seqs", 2, "--num-gpu-blocks-override", 5]
+ITEMS = [
+    {"id": "long", "prompt": "The same prompt " * 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 1},
+    {"id": "bad", "prompt": "a", "temprature": 0},
+    {"id": 7, "prompt": "The same prompt " * 3, "max_tokens": 25, "ignore_eos": True},
+    {"id": 7, "prompt": "The same prompt " * 3, "max_tokens": 25, "ignore_eos": True},
+    {"id": {"k": [1.5, "é\u2028\ud800"]}, "prompt_token_ids": [5, 6], "n": 2, "seed": 11, "prompt": None},
+    {"messages": CHAT, "temperature": 0, "prompt_logprobs": 0},
+]
+
+
+def write(path, items):
+    path.write_text("".join(json.dumps(item) + "\n" for item in items))
+    return path
+
+
+def records(path):
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text("utf-8").splitlines()]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(tmp_path / "in.jsonl", ITEMS)
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def whole(run, source, tmp_path):
+    assert run(source, tmp_path / "whole.jsonl") == 1
+    return (tmp_path / "whole.jsonl").read_bytes()
+
+
+def test_records_hold_what_the_python_api_gives(run, source, output, tiny_model):
+    assert run(source, output, "--top-k", 50) == 1
+    found, llm = records(output), LLM(tiny_model)
+    assert [(record["index"], record["id"]) for record in found] == [
+        (index, item.get("id")) for index, item in enumerate(ITEMS)
+    ]
+    assert {record["fingerprint"] for record in found} == {llm.fingerprint}
+    assert found[2]["outputs"] != found[3]["outputs"]
+    for index in (0, 2, 3, 4, 5):
+        own = {key: value for key, value in ITEMS[index].items() if key != "id"}
+        chat, prompt = own.pop("messages", None), own.pop("prompt", None) or own.pop("prompt_token_ids", None)
+        params = SamplingParams(**{"max_tokens": 8, "top_k": 50, "seed": derive_seed(0, index)} | own)
+        (result,) = llm.chat(chat, params) if chat else llm.generate(prompt, params)
+        expected = json.loads(json.dumps(asdict(result)))
+        for name in ("seed", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs"):
+            assert found[index][name] == expected[name]
+
+
+def test_scheduling_and_the_inputs_form_change_no_byte(run, whole, output, tiny_model, shared_client):
+    array = output.with_name("in.json")
+    array.write_text("[" + ",\r\n".join(map(json.dumps, ITEMS)) + "]", "utf-16")
+    assert run(array, output, *SMALL_ENGINE) == 1
+    assert output.read_bytes() == whole
+    options = EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5)
+    assert shared_client(tiny_model, options).core.stats.preemptions > 0
+
+
+def test_chat_wraps_text_prompts_only(run, tmp_path, output):
+    items = [{"prompt": "Hello"}, {"messages": CHAT}, {"prompt_token_ids": [5, 6]}]
+    assert run(write(tmp_path / "in.jsonl", items), output, "--chat") == 0
+    text, chat, ids = (record["prompt_token_ids"] for record in records(output))
+    assert text == chat and text.count(text[0]) == 1
+    assert ids == [5, 6]
+
+
+def test_bad_items_get_error_records_and_the_others_run(run, tmp_path, output):
+    bad = [
+        ({"id": 1}, "no prompt"),
+        ({"prompt": "a", "messages": CHAT}, "prompt and messages"),
+        ({"prompt": 42}, "must be a string"),
+        ({"prompt": ""}, "empty"),
+        ({"prompt": "a" * 3000}, "too long"),
+        ({"prompt_token_ids": [301]}, "outside the vocabulary"),
+        ({"messages": [{"role": "user"}]}, "content"),
+        ({"prompt": "a", "answer": "b"}, "'answer'"),
+        ({"prompt": "a", "temperature": float("nan")}, "temperature"),
+        ({"prompt": "a", "id": float("inf")}, "The id"),
+        ("a", "not a JSON object"),
+    ]
+    source = write(tmp_path / "in.jsonl", [*(item for item, _ in bad), {"prompt": "a"}])
+    source.write_text("\n" + source.read_text())
+    assert run(source, output) == 1
+    *errors, good = records(output)
+    assert [record["line"] for record in errors] == list(range(2, len(bad) + 2))
+    for record, (_, cause) in zip(errors, bad, strict=True):
+        assert cause in record["error"]
+    assert errors[0]["id"] == 1
+    assert good["outputs"][0]["token_ids"] and "error" not in good
+
+
+def test_a_row_exported_from_a_table_means_what_it_says(run, tmp_path, output):
+    row = {"prompt": "a", "messages": None, "seed": 3.0, "max_tokens": 2.0, "ignore_eos": None}
+    assert run(write(tmp_path / "in.jsonl", [row, row | {"seed": 2.0**60}]), output, "--ignore-eos") == 1
+    exact, rounded = records(output)
+    assert (exact["seed"], len(exact["outputs"][0]["token_ids"])) == (3, 2)
+    assert "seed must be an integer" in rounded["error"]
+
+
+def test_an_empty_input_gives_an_empty_output(run, tmp_path, output):
+    assert run(write(tmp_path / "in.jsonl", []), output) == 0
+    assert output.read_bytes() == b""
+
+
+def test_resuming_from_any_kind_of_cut_ends_with_the_same_bytes_and_status(run, source, whole, output):
+    assert run(source, output, "--resume") == 1
+    assert output.read_bytes() == whole
+    ends = [position + 1 for position, byte in enumerate(whole) if byte == ord("\n")]
+    in_character = whole.index("é".encode()) + 1
+    for cut in (0, 1, 40, 120, ends[0] - 1, ends[0], ends[1] + 5, in_character, ends[-1] - 1, ends[-1]):
+        output.write_bytes(whole[:cut])
+        assert run(source, output, "--resume") == 1
+        assert output.read_bytes() == whole
+
+
+def test_resuming_after_kill_9(run, tmp_path, output, tiny_model):
+    items = [{"prompt": f"Item {index}", "max_tokens": 8 if index < 3 else 150} for index in range(8)]
+    source, flags = write(tmp_path / "in.jsonl", items), ["--ignore-eos", "--max-tokens", "8"]
+    files = ["--model", tiny_model, "--input", source, "--output", output]
+    with subprocess.Popen([sys.executable, "-m", "jaxinfer.generate", *files, *flags]) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert output.read_bytes().count(b"\n") < len(items)
+    assert run(source, output, *flags, "--resume") == run(source, tmp_path / "whole.jsonl", *flags) == 0
+    assert output.read_bytes() == (tmp_path / "whole.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--temperature", 0.5], "other sampling flags"),
+        (["--seed", 1], "other sampling flags"),
+        (["--chat"], "other sampling flags"),
+        (["--logprobs-mode", "raw_logits"], "another fingerprint"),
+        (["--max-model-len", 60], "line 1 of the input.*max_model_len"),
+        (["--max-logprobs", 0], "line 1 of the input.*max_logprobs"),
+    ],
+)
+def test_resume_refuses_other_settings(run, source, whole, output, flags, message):
+    output.write_bytes(whole[:-9])
+    with pytest.raises(ValueError, match=message):
+        run(source, output, "--resume", *flags)
+    assert output.read_bytes() == whole[:-9]
+
+
+def test_resume_refuses_a_limit_that_would_lengthen_a_record(run, tmp_path, output):
+    source = write(tmp_path / "in.jsonl", [ITEMS[0] | {"max_tokens": 40}])
+    assert run(source, output, *SMALL_ENGINE, "--max-model-len", 80) == 0
+    with pytest.raises(ValueError, match="max_model_len"):
+        run(source, output, "--resume")
+
+
+def test_resume_refuses_another_input(run, source, whole, output):
+    start = whole[: whole.index(b'"error"') + 200]
+    output.write_bytes(start)
+    source.write_text("\n" + source.read_text())
+    with pytest.raises(ValueError, match="other line numbers"):
+        run(source, output, "--resume")
+    with pytest.raises(ValueError, match="another input"):
+        run(write(source, [*ITEMS[:-1], {"prompt": "not reached yet"}]), output, "--resume")
+    assert output.read_bytes() == start
+
+
+def test_resume_refuses_files_that_it_did_not_leave_so(run, source, whole, output):
+    lines = whole.splitlines(keepends=True)
+    for content, message in [
+        (b"my notes, with no line end", "does not hold jaxinfer's results"),
+        (whole.replace(b'"format": 1', b'"format": 12'), "another result format"),
+        (lines[0] + lines[2], "Line 2 of"),
+        (lines[0][:-20] + b"\n" + lines[1], "Line 1 of"),
+        (whole + lines[0], "Line 7 of"),
+        (lines[0] + b"a note", "Line 2 of"),
+    ]:
+        output.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            run(source, output, "--resume")
+        assert output.read_bytes() == content
+
+
+def test_files_are_checked_before_the_model_loads_and_come_to_no_harm(run, source, output, monkeypatch):
+    monkeypatch.setattr(client, "Client", lambda *_: pytest.fail("loaded the model"))
+    before, link = source.read_bytes(), source.with_name("link")
+    link.symlink_to(source)
+    output.write_text("earlier")
+    for arguments, message in [
+        ((source, output), "exists. Pass --resume"),
+        ((source, link, "--resume"), "both the input and the output"),
+        ((source, output.parent), "not a regular file"),
+        ((source, output.with_name("no") / "out"), "Cannot write"),
+        ((source.with_name("missing"), output), "does not exist"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(*arguments)
+    with OutputFile(output, source, resume=True), pytest.raises(ValueError, match="Another run"):
+        run(source, output, "--resume")
+    assert (source.read_bytes(), output.read_text()) == (before, "earlier")
+
+
+def test_a_refused_run_leaves_no_output(run, source, output):
+    with pytest.raises(ValueError, match="max_logprobs=20"):
+        run(source, output, "--logprobs", 21)
+    assert not output.exists()
+
+
+def test_the_window_is_bounded_behind_a_long_item_and_ctrl_c_empties_the_engine(
+    run, tmp_path, output, tiny_model, shared_client, monkeypatch
+):
+    items = [{"prompt": "a", "max_tokens": 70, "ignore_eos": True}] + [{"prompt": "a", "max_tokens": 1}] * 99
+    items[8] = {"prompt": "a", "max_tokens": 78, "ignore_eos": True}
+    engine = shared_client(tiny_model, EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5))
+    submitted, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
+    monkeypatch.setattr(batch_run, "_HELD_PER_SEAT", 5)
+    monkeypatch.setattr(OutputFile, "append", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(write(tmp_path / "in.jsonl", items), output, *SMALL_ENGINE)
+    assert len(submitted) == 10
+    assert not engine.worker.call(lambda: engine.core.engine.unfinished)
+    assert submitted[8].samples[0].finish_reason == "abort"

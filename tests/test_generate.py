@@ -1,0 +1,131 @@
+import functools
+import logging
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from jaxinfer import LLM, SamplingParams, client
+from jaxinfer.cli import engine_options
+from jaxinfer.generate import main, make_parser
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_model):
+    return LLM(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def shared_client():
+    return functools.cache(client.Client)
+
+
+@pytest.fixture
+def generate(tiny_model, shared_client, monkeypatch, capsys):
+    monkeypatch.setattr(client, "Client", shared_client)
+
+    def generate(*flags):
+        assert main(["--model", tiny_model, "--prompt", "Hello", *map(str, flags)]) == 0
+        return capsys.readouterr().out
+
+    return generate
+
+
+def python(*words, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.run([sys.executable, *words], **options)
+
+
+def test_the_command_prints_only_the_text_and_reports_how_to_replay_it(tiny_model, llm):
+    done = python("-m", "jaxinfer.generate", "--model", tiny_model, "--prompt", "Hello", "--chat", text=False)
+    seed = int(re.search(rf"seed (\d+), fingerprint {llm.fingerprint}", done.stderr.decode())[1])
+    (result,) = llm.chat([{"role": "user", "content": "Hello"}], SamplingParams(seed=seed, max_tokens=256))
+    assert (done.returncode, done.stdout.decode()) == (0, result.outputs[0].text)
+    assert b"backend on" in done.stderr
+
+
+def test_text_streams_and_no_part_of_a_stop_string_leaks(generate, llm, monkeypatch):
+    options = {"seed": 3, "max_tokens": 40, "allowed_token_ids": list(range(64, 90))}
+    text = llm.generate("Hello", SamplingParams(**options))[0].outputs[0].text
+    flags = ["--request-seed", 3, "--max-tokens", 40, "--allowed-token-ids", *range(64, 90)]
+    assert generate(*flags, "--stop", text[20:26], "unmet") == text[:20]
+    assert generate(*flags, "--stop", text[-3:] + "!") == text
+
+    pieces = []
+    monkeypatch.setattr(sys.stdout, "write", pieces.append)
+    generate(*flags)
+    assert list(filter(None, pieces)) == list(text)
+
+
+def test_seeds_repeat_and_replay_a_sampled_run(generate, caplog):
+    with caplog.at_level(logging.INFO, "jaxinfer"):
+        text = generate("--max-tokens", 20, "--seed", 5)
+    reported = re.search(r"seed (\d+)", caplog.text)[1]
+    assert text == generate("--max-tokens", 20, "--seed", 5) != generate("--max-tokens", 20)
+    assert text == generate("--max-tokens", 20, "--request-seed", reported)
+
+
+def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shared_client, monkeypatch):
+    core = shared_client(tiny_model, client.EngineOptions()).core
+    monkeypatch.setattr(core, "sampling_defaults", {"temperature": 0, "max_tokens": 5})
+    for flags, count in (([], 5), (["--max_tokens=12"], 12)):
+        (result,) = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=count))
+        assert generate(*flags) == result.outputs[0].text
+
+
+def test_vllms_spellings_are_taken_and_values_stay_text():
+    words = "--prompt=--top_k --max_num_seqs 3 --no-enable_prefix_caching --enforce-eager --swap-space 4"
+    args = make_parser().parse_args([*words.split(), "--tensor-parallel-size=1", "--stop", "1_0", r"\n"])
+    assert engine_options(args) == {"max_num_seqs": 3, "enable_prefix_caching": False}
+    assert (args.prompt, args.stop) == ("--top_k", ["1_0", r"\n"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--prompt a --logprobs 0", "--logprobs does not go with --prompt"),
+        ("--prompt a --prompt-logprobs 1", "--prompt-logprobs does not"),
+        ("--prompt a --n 2", "--n above 1 does not"),
+        ("--prompt a --no-detokenize", "--no-detokenize does not"),
+        ("--prompt a --output out", "--output does not"),
+        ("--prompt a --top-p 2", "top_p must be"),
+        ("--prompt a --dtype int4", "dtype must be"),
+        ("--prompt a --tensor-parallel-size 2", "tensor_parallel_size=2"),
+        ("--prompt=", "is empty"),
+        ("--input in.jsonl", "needs --output"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_model_loads(flags, message, monkeypatch):
+    monkeypatch.setattr(client, "Client", lambda *_: pytest.fail("loaded the model"))
+    with pytest.raises(ValueError, match=message):
+        main(flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--help", 0, ""),
+        ("--prompt a --max-token 3", 2, "Did you mean --max-tokens?"),
+        ("--prompt two words", 2, "Put quotes"),
+        ("--prompt a --top-p 2", 1, "top_p must be"),
+    ],
+)
+def test_help_and_errors_are_short_and_import_no_jax(flags, status, message):
+    done = python("-X", "importtime", "-m", "jaxinfer.generate", *flags.split())
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert (done.returncode, len(lines)) == (status, 1 if status else 0)
+    assert message in "".join(lines)
+    assert not re.search(r"\| +jax$", done.stderr, re.MULTILINE)
+
+
+def test_ctrl_c_and_a_closed_pipe_exit_quietly():
+    start = "import signal; from jaxinfer.cli import run_command; run_command(lambda: "
+    interrupted = python("-c", start + "signal.raise_signal(signal.SIGINT))")
+    assert (interrupted.returncode, interrupted.stderr) == (130, "")
+    reader, writer = os.pipe()
+    os.close(reader)
+    unread = python("-c", start + "print('text'))", stdout=writer)
+    os.close(writer)
+    assert (unread.returncode, unread.stderr) == (141, "")
