@@ -50,6 +50,7 @@ class Intake:
                 len(ids),
                 min(max_length, limit),
                 params,
+                tokenizer=tokenizer,
                 detokenizer=tokenizer and Detokenizer(tokenizer, ids, params),
                 **rules,
             )
@@ -57,7 +58,7 @@ class Intake:
         ]
         if params.prompt_logprobs is not None:
             samples[0].unscored = range(1, len(ids))
-        return Job(prompt if isinstance(prompt, str) else None, samples, tokenizer)
+        return Job(prompt if isinstance(prompt, str) else None, samples)
 
     def scoring(self, prompt: Prompt, continuation: Prompt, params: SamplingParams) -> Job:
         params, limit = self._checked(params), self.layout.max_length
@@ -71,7 +72,7 @@ class Intake:
         )
         if not request.unscored:
             request.finish_reason = "length"
-        return Job(None, [request], None)
+        return Job(None, [request])
 
     def _token_ids(self, name: str, prompt: Prompt, most: int, add_special_tokens: bool) -> array:
         def too_long(size: str) -> ValueError:
@@ -145,8 +146,8 @@ class Intake:
         banned |= {token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf}
         if all(token in banned for token in params.allowed_token_ids or range(self.vocab_size)):
             raise ValueError(
-                "allowed_token_ids, bad_words, logit_bias and min_tokens may together leave no token to draw. "
-                "Allow one that none of them bans."
+                "allowed_token_ids, bad_words, logit_bias and min_tokens may together leave no token to "
+                "draw. Allow one that none of them bans."
             )
         return {
             "eos_token_id": self.tokenizer.eos_token_id if self.tokenizer and not params.ignore_eos else None,

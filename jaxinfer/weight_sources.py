@@ -33,7 +33,7 @@ def _from_checkpoint(source: str | os.PathLike, config: ModelConfig) -> Mapping[
     ours = asdict(config)
     if differing := [name for name, value in asdict(checkpoint.config).items() if value != ours[name]]:
         raise ValueError(
-            f"{source} is another model: its config differs in {', '.join(differing)}. Start a new LLM for it."
+            f"{source} is another model: its config differs in {', '.join(differing)}. Start a new LLM."
         )
     tensors = checkpoint.tensors()
     if checkpoint.converted:  # its checksums are verified only on reading

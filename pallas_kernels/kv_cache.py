@@ -1,4 +1,4 @@
-"""RoPE and the write into the paged cache, `[pages, 2, kv_heads, page_size, dim]`. Neither adds anything up."""
+"""RoPE and the write into the paged cache, `[pages, 2, kv_heads, page_size, dim]`."""
 
 import jax
 import jax.numpy as jnp

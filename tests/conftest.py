@@ -27,3 +27,18 @@ def pytest_runtest_setup(item):
 
         if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
             pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(scope="session")
+def float32_llm(tiny_model):
+    from tests.helpers import small_llm
+
+    return small_llm(tiny_model, dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_model):
+    """In bfloat16, so on an H100 this is the Hopper backend."""
+    from tests.helpers import small_llm
+
+    return small_llm(tiny_model)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxinfer.engine.request import Request, TokenReport
+from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Limits, Scheduler, Step
 from jaxinfer.engine.stats import Stats
 
@@ -25,7 +25,9 @@ class Readout:
     purpose: Purpose
     requests: list[Request]
     tokens: Any = None  # the drawn tokens or, for a scored output, the greedy ones
-    report: Sequence[Any] | None = None  # the fields of TokenReport, as arrays
+    report: Sequence[Any] | None = (
+        None  # arrays of each token's value and rank, and of the top ids and values
+    )
 
 
 class Launcher(Protocol):
@@ -63,33 +65,32 @@ class Engine:
             self._record(readout)
 
     def _record(self, readout: Readout) -> None:
-        tokens = None if readout.tokens is None else np.asarray(readout.tokens).tolist()
-        values, ranks, top_ids, top_values = map(np.asarray, readout.report or [()] * 4)
-        values, ranks = values.tolist(), ranks.tolist()
+        tokens = [] if readout.tokens is None else np.asarray(readout.tokens).tolist()
+        reports = list(zip(*(np.asarray(field).tolist() for field in readout.report or ()), strict=True))
 
-        def report(row: int, top: int) -> TokenReport:
-            return TokenReport(
-                values[row], ranks[row], top_ids[row, :top].tolist(), top_values[row, :top].tolist()
+        def log(request: Request, row: int, logprobs: list, start: int, top: int) -> None:
+            value, rank, top_ids, top_values = reports[row]
+            logprobs.append(
+                request.logprobs_at(start + len(logprobs), value, rank, top_ids[:top], top_values)
             )
 
         for row, request in enumerate(readout.requests):
             if request.finish_reason:  # it ended while this step was in flight
                 continue
             if readout.purpose is Purpose.SCORE_PROMPT:
-                request.prompt_reports.append(report(row, request.params.prompt_logprobs or 0))
+                log(request, row, request.prompt_logprobs, 1, request.params.prompt_logprobs or 0)
                 continue
-            assert tokens is not None
-            if request.params.logprobs is not None:
-                request.output_reports.append(report(row, request.params.logprobs))
             if readout.purpose is Purpose.DRAW:
                 request.unread -= 1
                 request.append(tokens[row])
                 self._stats.generated_tokens += 1
             else:
-                scored_length = request.prompt_length + len(request.output_reports)
-                request.is_greedy &= tokens[row] == request.token_ids[scored_length - 1]
-                if scored_length == request.max_length:
+                position = request.prompt_length + len(request.output_logprobs)
+                request.is_greedy &= tokens[row] == request.token_ids[position]
+                if position == request.max_length - 1:
                     request.finish_reason = "length"
+            if request.params.logprobs is not None:
+                log(request, row, request.output_logprobs, request.prompt_length, request.params.logprobs)
             if request.finish_reason:
                 self._retire(request)
 

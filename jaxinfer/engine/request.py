@@ -2,19 +2,11 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from jaxinfer.outputs import Logprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
-
-
-class TokenReport(NamedTuple):
-    """What the model thought of one token."""
-
-    value: float
-    rank: int
-    top_ids: list[int]
-    top_values: list[float]
+from jaxinfer.text.tokenizer import Tokenizer
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +22,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # all ids that end the request
     early_banned_ids: frozenset[int] = frozenset()  # those that min_tokens rules out
     bad_words: list[list[int]] = field(default_factory=list)
+    tokenizer: Tokenizer | None = None  # None if no text is wanted
     detokenizer: Detokenizer | None = None
     unscored: range = range(0)  # given tokens whose logprobs are wanted and not yet dispatched
 
@@ -42,8 +35,8 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # at first admission
 
-    prompt_reports: list[TokenReport] = field(default_factory=list)
-    output_reports: list[TokenReport] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # from the second token on
+    output_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     is_greedy: bool = True  # whether every scored output token was the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None
@@ -70,3 +63,16 @@ class Request:
             self.finish_reason = "length"
         if has_text and self.detokenizer and (stop := self.detokenizer.add(token_id)):
             self.finish_reason, self.stop_reason = "stop", stop
+
+    def logprobs_at(
+        self, position: int, value: float, rank: int, top_ids: list[int], top_values: list[float]
+    ) -> dict[int, Logprob]:
+        """The token at `position` first, and then the likeliest, which are ranked by their order."""
+        entries = {self.token_ids[position]: Logprob(value, rank)}
+        for place, token in enumerate(top_ids):
+            entries[token] = Logprob(top_values[place], place + 1)
+        if self.tokenizer:
+            before = self.token_ids[max(0, position - 3) : position]
+            for token, entry in entries.items():
+                entry.decoded_token = self.tokenizer.token_text(token, before)
+        return entries

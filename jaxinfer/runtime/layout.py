@@ -31,6 +31,15 @@ class Layout:
     sample_buckets: tuple[int, ...]
     scored_rows: int  # rows in a slice whose logits are only read, which takes less memory than sampling
 
+    # The seat tables are rounded up, so that engines of similar sizes share their compiled programs.
+    @property
+    def table_rows(self) -> int:
+        return max(64, self.decode_buckets[-1])
+
+    @property
+    def table_length(self) -> int:
+        return self.max_length + -self.max_length % 2048
+
 
 def smallest_fit(buckets: tuple[int, ...], rows: int) -> int:
     return next(bucket for bucket in buckets if bucket >= rows)
@@ -73,7 +82,7 @@ def plan_layout(
     working_bytes = (
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
         + max(2 * scored_rows, 6 * sample_buckets[-1]) * config.vocab_size * 4
-        + (seats + config.head_dim) * length * 4
+        + (2 * seats + 64 + config.head_dim) * length * 4
         + 2**28
     )
     page_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * page_size * dtype.itemsize

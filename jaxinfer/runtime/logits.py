@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.runtime.forward import Targets
-from jaxinfer.runtime.logprobs import total_weight
-from jaxinfer.runtime.seats import BAD_WORD_SPELLINGS, MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED, Option, Seats
+from jaxinfer.runtime.logprobs import row_sums, total_weight
+from jaxinfer.runtime.seats import BAD_WORD_SPELLINGS, MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED, Option
 from jaxinfer.sampling_params import MAX_LOGIT_BIAS
 
 _LARGEST = np.finfo(np.float32).max
@@ -31,13 +31,13 @@ def _saturated(changed: jax.Array, logits: jax.Array) -> jax.Array:
     return jnp.where(logits == -jnp.inf, logits, jnp.clip(changed, -_LARGEST, _LARGEST))
 
 
-def constrain(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
+def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
     """allowed_token_ids, logit_bias, min_tokens and bad_words."""
     rows, vocab_size = logits.shape
     row, position = jnp.arange(rows)[:, None], targets.position[:, None]
 
     def read(column: int, count: int = 1) -> jax.Array:
-        return integers(seats.options, targets, column, count)
+        return integers(options, targets, column, count)
 
     def listed(ids: jax.Array, count_column: int, applies: jax.Array | bool = True) -> jax.Array:
         return jnp.where((jnp.arange(ids.shape[1]) < read(count_column)) & applies, ids, vocab_size)
@@ -47,7 +47,7 @@ def constrain(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
     logits = jnp.where(allowed | (read(Option.HAS_ALLOWED) == 0), logits, -jnp.inf)
 
     biased = listed(read(Option.BIAS_IDS, MAX_LOGIT_BIAS), Option.BIAS_COUNT)
-    biases = floats(seats.options, targets, Option.BIAS_VALUES, MAX_LOGIT_BIAS)
+    biases = floats(options, targets, Option.BIAS_VALUES, MAX_LOGIT_BIAS)
     logits = logits.at[row, biased].add(biases, mode="drop")
 
     too_early = position < read(Option.MIN_LENGTH)
@@ -56,29 +56,29 @@ def constrain(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
         rows, BAD_WORD_SPELLINGS, -1
     )
     before = position - jnp.arange(1, MAX_BAD_WORD_TOKENS)
-    recent = jnp.where(before >= read(Option.PROMPT_LENGTH), seats.tokens[targets.seat[:, None], before], -1)
+    recent = jnp.where(before >= read(Option.PROMPT_LENGTH), tokens[targets.seat[:, None], before], -1)
     begun = ((words[:, :, 1:] == recent[:, None]) | (words[:, :, 1:] == -1)).all(-1)
     banned = jnp.hstack([early, listed(words[:, :, 0], Option.BAD_WORD_COUNT, begun)])
     return logits.at[row, banned].set(-jnp.inf, mode="drop")
 
 
-def penalise(logits: jax.Array, seats: Seats, targets: Targets, *, history: int) -> jax.Array:
+def penalise(
+    logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets, *, history: int
+) -> jax.Array:
     """No row's position is past `history`."""
     rows, vocab_size = logits.shape
     row, index = jnp.arange(rows)[:, None], jnp.arange(history)
-    tokens = seats.tokens.at[targets.seat[:, None], index].get(mode="clip")
-    in_prompt = index < integers(seats.options, targets, Option.PROMPT_LENGTH)
+    past = tokens.at[targets.seat[:, None], index].get(mode="clip")
+    in_prompt = index < integers(options, targets, Option.PROMPT_LENGTH)
     in_output = ~in_prompt & (index < targets.position[:, None])
     # The lowest bit says that the prompt has a token, and the others count it in the output.
     seen = (
-        jnp.zeros(logits.shape, jnp.int32)
-        .at[row, jnp.where(in_prompt, tokens, vocab_size)]
-        .set(1, mode="drop")
+        jnp.zeros(logits.shape, jnp.int32).at[row, jnp.where(in_prompt, past, vocab_size)].set(1, mode="drop")
     )
-    seen = seen.at[row, jnp.where(in_output, tokens, vocab_size)].add(2, mode="drop")
+    seen = seen.at[row, jnp.where(in_output, past, vocab_size)].add(2, mode="drop")
 
     repetition, frequency, presence = (
-        floats(seats.options, targets, column)
+        floats(options, targets, column)
         for column in (Option.REPETITION_PENALTY, Option.FREQUENCY_PENALTY, Option.PRESENCE_PENALTY)
     )
     changed = jnp.where(logits > 0, logits / repetition, logits * repetition)
@@ -87,20 +87,22 @@ def penalise(logits: jax.Array, seats: Seats, targets: Targets, *, history: int)
     return jnp.where(seen > 0, _saturated(changed, logits), logits)
 
 
-def temper(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
-    temperature = floats(seats.options, targets, Option.TEMPERATURE)
+def temper(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
+    temperature = floats(options, targets, Option.TEMPERATURE)
     return jnp.where(
         (temperature == 0) | (temperature == 1), logits, _saturated(logits / temperature, logits)
     )
 
 
-def keep_min_p(logits: jax.Array, seats: Seats, targets: Targets) -> jax.Array:
-    floor = logits.max(1, keepdims=True) + floats(seats.options, targets, Option.LOG_MIN_P)
+def keep_min_p(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
+    floor = logits.max(1, keepdims=True) + floats(options, targets, Option.LOG_MIN_P)
     return jnp.where(logits < floor, -jnp.inf, logits)
 
 
-def keep_top_k(logits: jax.Array, seats: Seats, targets: Targets, *, wide: bool) -> jax.Array:
-    k = integers(seats.options, targets, Option.TOP_K)
+def keep_top_k(
+    logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets, *, wide: bool
+) -> jax.Array:
+    k = integers(options, targets, Option.TOP_K)
     bits = jnp.where(logits == 0, 0, logits.view(jnp.uint32))
     keys = jnp.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # ordered as the floats are
     return jnp.where(
@@ -108,8 +110,10 @@ def keep_top_k(logits: jax.Array, seats: Seats, targets: Targets, *, wide: bool)
     )
 
 
-def keep_top_p(logits: jax.Array, seats: Seats, targets: Targets, *, wide: bool) -> jax.Array:
-    p = floats(seats.options, targets, Option.TOP_P)
+def keep_top_p(
+    logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets, *, wide: bool
+) -> jax.Array:
+    p = floats(options, targets, Option.TOP_P)
     weights = jnp.exp(logits - logits.max(1, keepdims=True))
     masses = jnp.round(weights * ((2**_MASS_BITS - 128) / total_weight(weights))).astype(jnp.uint32)
     masses = lax.optimization_barrier(masses)  # computed once, not in every pass of the search
@@ -131,11 +135,8 @@ def _cutoff(
 
     def settle(found: jax.Array, shift: jax.Array | int, digits: int) -> jax.Array:
         unit = jnp.uint32(1) << jnp.uint32(shift)
-        reached = [
-            jnp.where(keys >= found + np.uint32(digit) * unit, masses, 0).sum(1, keepdims=True) >= needed
-            for digit in range(1, digits)
-        ]
-        return found + jnp.sum(jnp.stack(reached), 0, jnp.uint32) * unit
+        above = [jnp.where(keys >= found + np.uint32(digit) * unit, masses, 0) for digit in range(1, digits)]
+        return found + jnp.sum(jnp.stack(row_sums(above)) >= needed, 0, jnp.uint32) * unit
 
     found = jnp.zeros_like(needed)
     if not wide:

@@ -1,5 +1,6 @@
 """One log-softmax for every backend and bucket, with ranks and the likeliest tokens."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,15 +19,27 @@ class Report(NamedTuple):
     top_values: jax.Array
 
 
+def row_sums(terms: Sequence[jax.Array]) -> list[jax.Array]:
+    """The sums of several integer arrays, as columns. Asked for together, a GPU makes one pass for all."""
+    if jax.default_backend() == "cpu":
+        return [term.sum(1, keepdims=True) for term in terms]
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return [
+        total[:, None]
+        for total in lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (1,))
+    ]
+
+
 def total_weight(weights: jax.Array) -> jax.Array:
     """Row sums of values in [0, 1], as three fixed-point digits: integers add up in any order."""
     base = 2.0 ** (30 - weights.shape[1].bit_length())
-    total, rest, unit = jnp.zeros((len(weights), 1), jnp.float32), weights, 1.0
+    digits, rest = [], weights
     for _ in range(3):
-        digit, unit = jnp.floor(rest * base), unit / base
+        digit = jnp.floor(rest * base)
+        digits.append(digit.astype(jnp.int32))
         rest = rest * base - digit
-        total += digit.astype(jnp.int32).sum(1, keepdims=True).astype(jnp.float32) * unit
-    return total
+    high, middle, low = (total.astype(jnp.float32) for total in row_sums(digits))
+    return (high + (middle + low * (1 / base)) * (1 / base)) * (1 / base)
 
 
 def _best(values: jax.Array, ids: jax.Array, count: int) -> jax.Array:
@@ -34,23 +47,26 @@ def _best(values: jax.Array, ids: jax.Array, count: int) -> jax.Array:
     return lax.sort((-values, ids), num_keys=2)[1][:, :count]
 
 
+def _likeliest(logits: jax.Array, count: int) -> jax.Array:
+    """The best `count` tokens lie in the best `count` groups, so no whole row is sorted."""
+    if count == 1:
+        return jnp.argmax(logits, 1, keepdims=True)
+    rows, vocab_size = logits.shape
+    padded = jnp.pad(logits, [(0, 0), (0, -vocab_size % _GROUP)], constant_values=-jnp.inf)
+    groups = padded.reshape(rows, -1, _GROUP)
+    chosen = _best(groups.max(2), lax.broadcasted_iota(jnp.int32, groups.shape[:2], 1), count)[:, :, None]
+    ids = chosen * _GROUP + jnp.arange(_GROUP)
+    return _best(jnp.take_along_axis(groups, chosen, 1).reshape(rows, -1), ids.reshape(rows, -1), count)
+
+
 def report(logits: jax.Array, tokens: jax.Array, targets: Targets, *, top: int, normalise: bool) -> Report:
     """Reports on the token that each row's seat holds at its target position, drawn or given."""
-    rows, vocab_size = logits.shape
-    groups = jnp.pad(logits, [(0, 0), (0, -vocab_size % _GROUP)], constant_values=-jnp.inf).reshape(
-        rows, -1, _GROUP
-    )
-    peaks = groups.max(2)
-    # The best `top` tokens lie in the best `top` groups.
-    chosen = _best(peaks, lax.broadcasted_iota(jnp.int32, peaks.shape, 1), top)
-    ids = (chosen[:, :, None] * _GROUP + jnp.arange(_GROUP)).reshape(rows, -1)
-    top_ids = _best(jnp.take_along_axis(groups, chosen[:, :, None], 1).reshape(rows, -1), ids, top)
-
+    top_ids = _likeliest(logits, top)
     token = tokens.at[targets.seat, targets.position].get(mode="clip")[:, None]
     values = jnp.take_along_axis(logits, jnp.hstack([token, top_ids]), 1, mode="clip")
     rank = (logits >= values[:, :1]).sum(1)
     if normalise:
-        peak = peaks.max(1, keepdims=True)
+        peak = values[:, 1:2]
         # The barrier keeps the logarithm's last multiply from fusing with the subtraction.
         values = (values - peak) - lax.optimization_barrier(jnp.log(total_weight(jnp.exp(logits - peak))))
     return Report(values[:, 0], rank, top_ids, values[:, 1:])

@@ -24,7 +24,7 @@ from jaxinfer.runtime.seats import WRITE_BUCKETS, Seats, cells_for, table_widths
 from jaxinfer.runtime.weights import Weights
 from pallas_kernels.backend import Backend
 
-PREFILL_LAYERS = 4
+FEW_DISPATCHES = 10
 
 
 class Runner:
@@ -48,7 +48,7 @@ class Runner:
         page_size = layout.limits.page_size
         self._programs = Programs(device, repr((config, dtype, backend)), stats)
         self._run: Run = self._programs.run
-        self._forward = Forward(config, dtype, backend, page_size, layout.max_length)
+        self._forward = Forward(config, dtype, backend, page_size, layout.table_length)
         self._sampler = Sampler(layout, config.vocab_size, logprobs_mode, device.platform == "cpu")
         self._table_widths = table_widths(layout, config.vocab_size)
         self.weights = Weights(self._programs, dtype, self._forward.parts.shapes())
@@ -61,10 +61,10 @@ class Runner:
         def zeros(shape: tuple[int, ...], dtype: np.dtype | type = np.int32) -> jax.Array:
             return self._run(("zeros", shape, np.dtype(dtype).name), partial(jnp.zeros, shape, dtype))
 
-        rows = max(self._layout.prefill_buckets[-1], self._layout.decode_buckets[-1])
+        rows = max(self._layout.prefill_buckets[-1], self._layout.decode_buckets[-1], 1024)
         self._states = States(zeros((rows, config.hidden_size), bits), zeros((rows,)), zeros((rows,)))
-        self._seats = Seats(*(zeros((limits.seats, width)) for width in self._table_widths))
-        rope = rope_table(config, self._layout.max_length, self._dtype)
+        self._seats = Seats(*(zeros((self._layout.table_rows, width)) for width in self._table_widths))
+        rope = rope_table(config, self._layout.table_length, self._dtype)
         self._rope = jax.device_put(rope.view(bits), self._programs.device)
         cache = self._backend.cache_type(limits.pages, limits.page_size, attention_heads(config), self._dtype)
         self.caches = jax.block_until_ready(
@@ -88,7 +88,7 @@ class Runner:
         )
         self._stats.steps_by_bucket["decode" if decode_only else "prefill", rows] += 1
         self._run_model(step, rows, decode_only)
-        return [readout for purpose, wanted in _rows_to_read(step) for readout in self._read(purpose, wanted)]
+        return [readout for purpose, wanted in rows_to_read(step) for readout in self._read(purpose, wanted)]
 
     def warm_up(self) -> Iterator[float]:
         """Compile every program, then run each once on padding alone. Yields the share that is done."""
@@ -121,13 +121,13 @@ class Runner:
         return [self.weights.arrays[name] for name in names]
 
     def _write(self, cells: np.ndarray, size: int) -> None:
-        padded = np.full((3, size), self._layout.limits.seats, np.int32)  # no such seat
+        padded = np.full((3, size), self._layout.table_rows, np.int32)  # no such seat
         padded[:, : cells.shape[1]] = cells
         self._seats = self._run(("write", size), write_cells, self._seats, padded, donate=(0,))
 
     def _run_model(self, step: Step, rows: int, decode_only: bool) -> None:
         forward, parts, seats, bucket = self._forward, self._forward.parts, self._seats, (rows, decode_only)
-        batch = np.zeros(1 + 3 * min(rows, self._layout.decode_buckets[-1]), np.int32)
+        batch = np.zeros(1 + 3 * min(rows, self._layout.table_rows), np.int32)
         batch[0] = step.decodes
         chunks = [(chunk.request.seat, chunk.row, chunk.count) for chunk in step.chunks]
         batch[1:].reshape(3, -1).T[: len(chunks)] = np.reshape(chunks, (-1, 3))
@@ -154,11 +154,10 @@ class Runner:
         self._states = self._run(("finish", rows), forward.finish, *args, donate=(0,))
 
     def _layers_per_program(self, decode_only: bool) -> int:
-        """Fewer layers compile sooner. Only Hopper's steps are short enough for more dispatches to show."""
-        layers = self._config.num_layers
-        if self._backend.name != "hopper":
-            return 1
-        return layers if decode_only else max(n for n in range(1, PREFILL_LAYERS + 1) if layers % n == 0)
+        """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""
+        layers, hopper = self._config.num_layers, self._backend.name == "hopper"
+        dispatches = 1 if hopper and decode_only else FEW_DISPATCHES if hopper or decode_only else layers
+        return min(n for n in range(1, layers + 1) if layers % n == 0 and layers // n <= dispatches)
 
     def _read(self, purpose: Purpose, wanted: list[tuple[int, Request]]) -> Iterator[Readout]:
         rows, requests = zip(*wanted, strict=True)
@@ -177,7 +176,7 @@ class Runner:
         return tokens, report
 
 
-def _rows_to_read(step: Step) -> list[tuple[Purpose, list[tuple[int, Request]]]]:
+def rows_to_read(step: Step) -> list[tuple[Purpose, list[tuple[int, Request]]]]:
     """Scores come before draws, so that a request has them all by the time a token ends it."""
     rows: dict[Purpose, list] = {Purpose.SCORE_PROMPT: [], Purpose.SCORE_OUTPUT: [], Purpose.DRAW: []}
     for request, row, position, count, draws, scored in step.chunks:

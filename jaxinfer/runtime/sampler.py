@@ -45,8 +45,8 @@ class Sampler:
         self._layout, self._wide = layout, not on_cpu
         self._processed, self._normalise = "processed" in logprobs_mode, "logprobs" in logprobs_mode
         most = max(1, min(layout.max_logprobs, vocab_size))
-        self._tops = tuple(sorted({min(FEW_LOGPROBS, most), most}))
-        self._histories = tuple(sorted({min(SHORT_HISTORY, layout.max_length), layout.max_length}))
+        self._tops = tuple(sorted({1, min(FEW_LOGPROBS, most), most}))
+        self._histories = tuple(sorted({min(SHORT_HISTORY, layout.table_length), layout.table_length}))
 
     def needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
         if purpose is Purpose.SCORE_PROMPT:
@@ -92,7 +92,7 @@ class Sampler:
             if stage not in needs.stages:
                 return logits
             key = function.__name__, rows, *constants.values()
-            return run(key, partial(function, **constants), logits, seats, targets)
+            return run(key, partial(function, **constants), logits, seats.options, seats.tokens, targets)
 
         logits = apply(Stage.CONSTRAIN, stages.constrain)
         logits = apply(Stage.PENALISE, stages.penalise, history=smallest_fit(self._histories, needs.history))

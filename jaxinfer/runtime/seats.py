@@ -20,7 +20,7 @@ from jaxinfer.sampling_params import MAX_BAD_WORDS, MAX_LOGIT_BIAS, MAX_STOP_TOK
 MAX_BAD_WORD_TOKENS = 32
 BAD_WORD_SPELLINGS = 2 * MAX_BAD_WORDS
 MAX_EARLY_BANNED = 2 * MAX_STOP_TOKEN_IDS  # room for the checkpoint's EOS ids too
-WRITE_BUCKETS = (512, 16384)
+WRITE_BUCKETS = (512, 4096, 32768)
 
 
 class Option(IntEnum):
@@ -57,8 +57,8 @@ class Seats(NamedTuple):
 
 
 def table_widths(layout: Layout, vocab_size: int) -> tuple[int, ...]:
-    pages = -(-layout.max_length // layout.limits.page_size)
-    return 1, layout.max_length, pages, Option.ALLOWED + -(-vocab_size // 32)
+    length = layout.table_length
+    return 1, length, length // layout.limits.page_size, Option.ALLOWED + -(-vocab_size // 32)
 
 
 def write_cells(seats: Seats, cells: jax.Array) -> Seats:

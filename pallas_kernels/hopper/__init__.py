@@ -54,7 +54,7 @@ class Hopper:
     def plan_attention(
         self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
     ) -> Plan:
-        decodes = plan_decode(spans, min(rows, len(spans.row)), max_length)
+        decodes = plan_decode(spans, min(rows, len(spans.row)), max_length, heads, self.sms)
         return decodes, None if decode_only else plan_prefill(spans, rows, heads)
 
     def attention(
@@ -73,5 +73,6 @@ class Hopper:
         out = decode_attention(q[:front], cache, page_table, decodes, heads, self.sms)
         if chunks is not None:
             chunked = prefill_attention(q, cache, page_table, chunks, heads, self.sms)
-            out = chunked.at[:front].set(jnp.where(decodes.parts[:, 1, None, None] > 0, out, chunked[:front]))
+            rows = jnp.where(decodes.parts[:, 1] > 0, jnp.arange(front), len(q))
+            out = chunked.at[rows].set(out, mode="drop", unique_indices=True)
         return out.reshape(len(q), -1), cache

@@ -1,8 +1,11 @@
 """Pieces that the Hopper kernels share."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -23,3 +26,13 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 def compiler_params(**options: Any) -> plgpu.CompilerParams:
     # approx_math selects the hardware's exp2, which is exact on whole numbers.
     return plgpu.CompilerParams(approx_math=True, **options)
+
+
+def deal(items: jax.Array, sm: jax.Array, sms: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """How many items this SM gets, and its item for each lap. Back and forth, sorted items balance well."""
+
+    def item_at(lap: jax.Array) -> jax.Array:
+        return lap * sms + jnp.where(lap & 1, sms - 1 - sm, sm)
+
+    whole_laps = lax.div(items, sms)
+    return whole_laps + (item_at(whole_laps) < items).astype(jnp.int32), item_at

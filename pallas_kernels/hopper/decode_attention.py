@@ -1,5 +1,7 @@
 """Paged attention for rows of one token: their segments are dealt out to the SMs, then folded in order."""
 
+import math
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Heads
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, swizzled
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, deal, swizzled
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK, EMPTY, SEGMENT, State
 from pallas_kernels.spans import Spans, expand, running_total
@@ -18,7 +20,8 @@ from pallas_kernels.spans import Spans, expand, running_total
 # Parts beyond one a row. A full pool has fewer segments, unless requests share long prefixes.
 SPARE_PARTS = 1024
 STATE_WIDTH = 128  # one value for each thread of the folding block
-FOLD_UNROLL = 16  # parts whose loads are in flight together
+PARTS_PER_SM = 8
+FEW_ROWS = 16  # up to here latency decides the time, and beyond it bandwidth
 
 
 class DecodePlan(NamedTuple):
@@ -26,31 +29,31 @@ class DecodePlan(NamedTuple):
     parts: jax.Array  # for each row: its first state, and how many it has
 
 
-def plan_decode(spans: Spans, rows: int, max_length: int, spare: int = SPARE_PARTS) -> DecodePlan:
-    """Give each segment its own part while there is room. After that, a row's first part takes several."""
+def plan_decode(
+    spans: Spans, rows: int, max_length: int, heads: Heads, sms: int, spare: int = SPARE_PARTS
+) -> DecodePlan:
+    """Cut each row's keys into parts, longest first.
+
+    The fold goes first to last, so only a row's first part can hold several segments. It holds as many as
+    still leave the SMs balanced, and more if the spare parts run out.
+    """
     spare = min(spare, rows * ((max_length - 1) // SEGMENT))
     live, position = spans.is_decode[:rows], spans.position[:rows]
-    wanted = jnp.where(live, position // SEGMENT, 0)
-    granted = jnp.minimum(running_total(wanted), spare)
-    before = jnp.pad(granted[:-1], (1, 0))
-    splits, first_state = granted - before, before + jnp.arange(len(live))
+    segments = jnp.where(live, position // SEGMENT + 1, 0)
+    together = jnp.maximum(1, segments.sum() * heads.kv // (sms * PARTS_PER_SM))
+    granted = jnp.minimum(running_total(jnp.maximum(segments - together, 0)), spare)
+    counts = live + granted - jnp.pad(granted[:-1], (1, 0))
 
-    # Whole segments go first and the rows' ragged ends last, which balances the SMs.
-    row, part = expand(splits, rows + spare)
-    end_of = jnp.arange(rows + spare) - granted[-1]
-    row = jnp.where(end_of < 0, row, jnp.minimum(end_of, len(live) - 1))
-    part = jnp.where(end_of < 0, part, splits[row])
-    segment = (wanted - splits)[row] + part
-    work = (
-        row,
-        spans.sequence[row],
-        jnp.where(part == 0, 0, segment * (SEGMENT // BLOCK)),
-        jnp.minimum(position[row], (segment + 1) * SEGMENT - 1),
-        first_state[row] + part,
-        jnp.broadcast_to(granted[-1] + spans.decodes, row.shape),
+    state, used = jnp.arange(rows + spare), counts.sum()
+    row, part = expand(counts, len(state))
+    last_segment = (segments - counts)[row] + part
+    first_key = jnp.where(part == 0, 0, last_segment * SEGMENT)
+    last_key = jnp.minimum(position[row], (last_segment + 1) * SEGMENT - 1)
+    work = row, spans.sequence[row], first_key // BLOCK, last_key, state, jnp.broadcast_to(used, state.shape)
+    order = jnp.argsort(jnp.where(state < used, first_key - last_key, 1))
+    return DecodePlan(
+        jnp.stack(work, axis=1)[order], jnp.stack([running_total(counts) - counts, counts], axis=1)
     )
-    parts = jnp.stack([first_state, jnp.where(live, splits + 1, 0)], axis=1)
-    return DecodePlan(jnp.stack(work, axis=1), jnp.pad(parts, [(0, rows - len(live)), (0, 0)]))
 
 
 def decode_attention(
@@ -66,16 +69,18 @@ def decode_attention(
 def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, sms: int) -> State:
     _, kv_heads, height, dim = q.shape
     sms = min(sms, len(work) * kv_heads)
+    # Smaller copies read less of a last page's unused end, but take longer to issue.
+    run = min(cache.shape[3], BLOCK if len(q) <= FEW_ROWS else 16)
 
     def decode_kernel(q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, *refs: Any) -> None:
         *out_refs, queries, keys, values, out_smem = refs
         rings: list[Ring] = [queries, keys, values]
         sm = lax.axis_index("sm")
         # The count is read from this SM's first entry, so one memory access brings both.
-        laps = lax.div(work_ref[lax.div(sm, kv_heads), 5] * kv_heads - sm + (sms - 1), sms)
+        laps, item_at = deal(work_ref[lax.div(sm, kv_heads), 5] * kv_heads, sm, sms)
 
         def read(lap: jax.Array) -> tuple[jax.Array, ...]:
-            item = lap * sms + sm
+            item = item_at(lap)
             return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
@@ -89,7 +94,7 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
                 slot = (done + block - begin) & 1
-                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot)
+                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot, run)
 
             return done + end - begin
 
@@ -155,7 +160,7 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead)],
         scratch_types=[
             ring_type((WGMMA_ROWS, dim), q.dtype, copies=1, consumers=1),
-            *kv_ring_types(cache, consumers=1),
+            *kv_ring_types(cache, run, consumers=1),
             (swizzled((WGMMA_ROWS, dim), jnp.float32), column, column),
         ],
         grid=(sms,),
@@ -168,37 +173,41 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
 
 
 def _fold_parts(states: State, parts: jax.Array, heads: Heads, dtype: Any) -> jax.Array:
-    unroll = FOLD_UNROLL if len(parts) <= 16 else 4  # many rows hide each other's latency
+    # A block keeps several loads in flight: of one head's parts if rows are few, else of several heads.
+    unroll, together = (16, 1) if len(parts) <= FEW_ROWS else (3, math.gcd(heads.group, 4))
 
     def fold_kernel(acc_ref: Ref, top_ref: Ref, total_ref: Ref, parts_ref: Ref, out_ref: Ref) -> None:
-        row, head = lax.axis_index("row"), lax.axis_index("head")
+        row, first_head = lax.axis_index("row"), lax.axis_index("heads") * together
         first, count = parts_ref[row, 0], parts_ref[row, 1]
-        within = lax.div(head, heads.group), lax.rem(head, heads.group)
+        kv_head, within = lax.div(first_head, heads.group), lax.rem(first_head, heads.group)
 
         def spread(value: Any) -> jax.Array:
             layout = plgpu.Layout.WG_STRIDED((STATE_WIDTH,), vec_size=1)
             return plgpu.layout_cast(jnp.full((STATE_WIDTH,), value, jnp.float32), layout)
 
-        def load(part: jax.Array) -> State:
-            at = first + jnp.minimum(part, count - 1), *within
+        def load(part: jax.Array, head: int) -> State:
+            at = first + jnp.minimum(part, count - 1), kv_head, within + head
             # Past the last part, an empty maximum gives that part a weight of exactly zero.
             return State(
                 acc_ref[at], spread(jnp.where(part < count, top_ref[at], EMPTY)), spread(total_ref[at])
             )
 
-        def some_parts(lap: jax.Array, state: State) -> State:
-            for part in [load(lap * unroll + i) for i in range(unroll)]:
-                state = softmax.fold(state, part)
-            return state
+        def some_parts(lap: jax.Array, folded: list[State]) -> list[State]:
+            loaded = [[load(lap * unroll + i, head) for i in range(unroll)] for head in range(together)]
+            return [reduce(softmax.fold, own, state) for own, state in zip(loaded, folded, strict=True)]
 
-        laps = lax.div(count + (unroll - 1), unroll)
-        state = lax.fori_loop(0, laps, some_parts, State(spread(0), spread(EMPTY), spread(0)))
-        out_ref[row, head] = softmax.normalise(state).astype(dtype)
+        @pl.when(count > 0)
+        def _() -> None:
+            empty = [State(spread(0), spread(EMPTY), spread(0)) for _ in range(together)]
+            for head, state in enumerate(
+                lax.fori_loop(0, lax.div(count + (unroll - 1), unroll), some_parts, empty)
+            ):
+                out_ref[row, first_head + head] = softmax.normalise(state).astype(dtype)
 
     return plgpu.kernel(
         fold_kernel,
         out_type=jax.ShapeDtypeStruct((len(parts), heads.query, STATE_WIDTH), dtype),
-        grid=(len(parts), heads.query),
-        grid_names=("row", "head"),
+        grid=(len(parts), heads.query // together),
+        grid_names=("row", "heads"),
         compiler_params=compiler_params(),
     )(*states, parts)

@@ -38,9 +38,8 @@ def ring_type(shape: tuple[int, ...], dtype: Any, copies: int, consumers: int) -
     )
 
 
-def kv_ring_types(cache: jax.Array, consumers: int) -> list[Ring]:
-    *_, page_size, dim = cache.shape
-    return [ring_type((BLOCK, dim), cache.dtype, BLOCK // page_size, consumers) for _ in "kv"]
+def kv_ring_types(cache: jax.Array, run: int, consumers: int) -> list[Ring]:
+    return [ring_type((BLOCK, cache.shape[-1]), cache.dtype, BLOCK // run, consumers) for _ in "kv"]
 
 
 def fetch_block(
@@ -51,13 +50,14 @@ def fetch_block(
     last: jax.Array,
     rings: list[Ring],
     slot: jax.Array,
+    run: int,
 ) -> None:
-    """Past position `last`, the last page is repeated: its keys are masked, and its values finite."""
-    page_size = cache.shape[3]
-    count, last_page = BLOCK // page_size, lax.div(last, page_size)
-    ids = [pages[jnp.minimum(block * count + i, last_page)] for i in range(count)]
+    """Copies `run` keys at a time. Past position `last` it repeats the last run, whose values are finite."""
+    count, per_page = BLOCK // run, cache.shape[3] // run
+    runs = [jnp.minimum(block * count + i, lax.div(last, run)) for i in range(count)]
+    places = [(pages[lax.div(at, per_page)], pl.ds(lax.rem(at, per_page) * run, run)) for at in runs]
     for kind, ring in enumerate(rings):
         plgpu.barrier_wait(ring.free.at[slot])
-        for i, page in enumerate(ids):
-            target = ring.smem.at[slot, pl.ds(i * page_size, page_size)]
-            plgpu.copy_gmem_to_smem(cache.at[page, kind, head], target, ring.full.at[slot])
+        for i, (page, keys) in enumerate(places):
+            target = ring.smem.at[slot, pl.ds(i * run, run)]
+            plgpu.copy_gmem_to_smem(cache.at[page, kind, head, keys], target, ring.full.at[slot])

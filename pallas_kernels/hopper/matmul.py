@@ -164,5 +164,6 @@ def matmul(
         cluster_names=tuple(cluster),
         num_threads=tiles.consumers + 1,
         thread_name="wg",
+        kernel_name="swiglu" if gated else "linear",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
     )(x, live.reshape(1), *weights)

@@ -1,4 +1,4 @@
-"""The residual add and RMSNorm. One block takes one row, so the order of its sum depends on the width alone."""
+"""The residual add and RMSNorm. A block takes one row, so the order of its sum depends on the width alone."""
 
 import jax
 import jax.numpy as jnp

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Heads
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, swizzled
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, deal, swizzled
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK, SEGMENT, State
 from pallas_kernels.spans import Spans, query_tiles
@@ -43,7 +43,7 @@ def prefill_attention(
 ) -> jax.Array:
     """`q[rows, heads, dim]`. Only the row groups that the work covers are written."""
     packed, tokens = _packing(heads)
-    packs = heads.query // packed
+    packs, page_size = heads.query // packed, cache.shape[3]
 
     def prefill_kernel(
         q_ref: Ref,
@@ -58,13 +58,7 @@ def prefill_attention(
         turn: Ref,
     ) -> None:
         sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
-
-        def item_at(lap: jax.Array) -> jax.Array:
-            """Dealing sorted items back and forth gives every SM about the same number of blocks."""
-            return lap * sms + jnp.where(lap & 1, sms - 1 - sm, sm)
-
-        items = work_ref[0, 4] * packs
-        laps = lax.div(items, sms) + (item_at(lax.div(items, sms)) < items).astype(jnp.int32)
+        laps, item_at = deal(work_ref[0, 4] * packs, sm, sms)
 
         def read(lap: jax.Array) -> tuple[jax.Array, ...]:
             item = item_at(lap)
@@ -89,7 +83,9 @@ def prefill_attention(
             @pl.loop(0, blocks)
             def _(block: jax.Array) -> None:
                 slot = (done + block) & 1
-                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot)
+                fetch_block(
+                    cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot, page_size
+                )
 
             return done + blocks
 
@@ -178,7 +174,7 @@ def prefill_attention(
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=[
             ring_type(tile, q.dtype, CONSUMERS * packed * tokens // ROW_GROUP, CONSUMERS),
-            *kv_ring_types(cache, CONSUMERS),
+            *kv_ring_types(cache, page_size, CONSUMERS),
             swizzled(tile, q.dtype),
             plgpu.Barrier(num_barriers=CONSUMERS),
         ],

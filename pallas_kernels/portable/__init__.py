@@ -88,8 +88,13 @@ class Portable:
     ) -> tuple[jax.Array, jax.Array]:
         q, cache = rotate_and_store(qkv, rope, slots, cache, heads)
         out = jnp.zeros(q.shape, jnp.float32)
-        shortest = 2 if heads.group == 1 else 1  # a matmul needs two rows
-        for tiles, tokens in zip(plan, (shortest, self._tile_tokens), strict=True):
-            if tiles is not None:
-                out = attend(q, cache, page_table, tiles, out, tokens=tokens, lanes=1 if self.on_cpu else 16)
+        singles, chunks = plan
+        if singles is not None:
+            tokens = 2 if heads.group == 1 else 1  # a matmul needs two rows
+            out = attend(
+                q, cache, page_table, singles, out, tokens=tokens, lanes=min(8, len(singles.row) // 2)
+            )
+        if chunks is not None:
+            lanes = 1 if self.on_cpu else 16
+            out = attend(q, cache, page_table, chunks, out, tokens=self._tile_tokens, lanes=lanes)
         return out.reshape(len(q), -1).astype(qkv.dtype), cache

@@ -84,8 +84,9 @@ def test_attention_is_the_same_however_it_is_cut(setting, heads):
 
     edges = [0, 1, 15, 16, 63, 64, 127, 128, 511, 512, 513, 1023, 1024, 1299]
     decodes = [(0, at) for at in edges] + [(1, 699)]
-    for (sequence, at), out in zip(decodes, paged.run(16, decodes), strict=True):
-        assert same_bits(out[0], whole[sequence][at]), at
+    for rows, some in ((16, decodes), (256, [(0, at) for at in range(1045, 1300)])):
+        for (sequence, at), out in zip(some, paged.run(rows, some), strict=True):
+            assert same_bits(out[0], whole[sequence][at]), (rows, at)
 
     paged = PagedSequences(backend, heads, sequences, page_size=16)
     for step, start in enumerate(range(0, 1300, 131)):

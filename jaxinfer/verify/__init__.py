@@ -1,0 +1,1 @@
+"""Proves the contract on the user's own model and machine: `python -m jaxinfer.verify --model M`."""

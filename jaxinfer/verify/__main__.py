@@ -1,0 +1,39 @@
+"""The command: a row for each disturbance, and an exit status of 0 only if all occurred and no bit moved."""
+
+from collections.abc import Sequence
+
+from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        "python -m jaxinfer.verify", "Check that no disturbance changes a bit of a request's output."
+    )
+    add_engine_flags(parser)
+    args = parser.parse_args(argv)
+    options = engine_options(args)
+    from jaxinfer.verify.disturbances import check_contract
+
+    rows = []
+    for row in check_contract(args.model, options):
+        if not rows:
+            print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence")
+        verdicts = f"{'yes' if row.occurred else 'NO':10}{'MOVED' if row.difference else 'same':8}"
+        print(f"{row.disturbance:70}{verdicts}{row.evidence}", flush=True)
+        if row.difference:
+            print(f"    first at {row.difference}")
+        rows.append(row)
+    if any(row.difference for row in rows):
+        print("FAILED: the contract does not hold here.")
+        return 1
+    if not all(row.occurred for row in rows):
+        print(
+            "NOT PROVEN: these options rule a disturbance out. Leave the batch and pool sizes at their defaults."
+        )
+        return 1
+    print("PASSED: every disturbance occurred, and no bit moved.")
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,78 @@
+"""The requests that are checked, and their results in a form that compares bit for bit."""
+
+import random
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxinfer.outputs import Logprob, RequestOutput
+from jaxinfer.sampling_params import SamplingParams
+
+NEW_TOKENS = 24
+SHORTEST_LIMIT = 256
+
+# For each request, one entry for each token: its place, its id, and its logprobs with their ranks.
+Results = list[list[tuple[str, int, list[tuple[int, str, int | None]]]]]
+
+
+class Traffic(NamedTuple):
+    prompts: list[list[int]]
+    params: list[SamplingParams]
+
+
+def make_traffic(vocab_size: int, max_length: int, logprobs: int) -> Traffic:
+    """Greedy and sampled requests whose lengths sit at the edges of pages, key blocks and segments."""
+    if max_length < SHORTEST_LIMIT:
+        raise ValueError(
+            f"verify needs a max_model_len of {SHORTEST_LIMIT} or more, not {max_length}. Raise it."
+        )
+    sampled = {"temperature": 0.8}
+    penalised = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.1}
+    plan: list[tuple[int, dict[str, Any]]] = [
+        (min(1010, max_length - NEW_TOKENS - 1), {}),
+        (1, sampled),
+        (15, sampled | {"top_p": 0.9} | penalised),
+        (37, {"prompt_logprobs": logprobs}),
+        (63, sampled | {"top_k": 40, "min_p": 0.01}),
+        (150, {"logit_bias": {0: 2.5}, "min_tokens": 3}),
+        (128, {"temperature": 1.0}),
+    ]
+    rng, common = random.Random(0), {"temperature": 0, "max_tokens": NEW_TOKENS, "logprobs": logprobs}
+    return Traffic(
+        [[rng.randrange(vocab_size) for _ in range(length)] for length, _ in plan],
+        [SamplingParams(**common | options, seed=i, ignore_eos=True) for i, (_, options) in enumerate(plan)],
+    )
+
+
+def bits(value: float) -> str:
+    return struct.pack(">f", value).hex()
+
+
+def results_of(outputs: Sequence[RequestOutput]) -> Results:
+    def entries(kind: str, ids: list[int], logprobs: Sequence[dict[int, Logprob] | None]) -> list[Any]:
+        return [
+            (f"{kind} token {i}", ids[i], [(token, bits(p.logprob), p.rank) for token, p in found.items()])
+            for i, found in enumerate(logprobs)
+            if found
+        ]
+
+    return [
+        entries("prompt", output.prompt_token_ids, output.prompt_logprobs or [])
+        + entries("output", output.outputs[0].token_ids, output.outputs[0].logprobs or [])
+        for output in outputs
+    ]
+
+
+def first_difference(expected: Results, actual: Results) -> str | None:
+    for request, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
+        for (place, token, logprobs), (_, other_token, other_logprobs) in zip(wanted, found, strict=False):
+            if token != other_token:
+                return f"request {request}, {place}: id {token} became {other_token}"
+            if logprobs != other_logprobs:
+                before, after = next(
+                    pair for pair in zip(logprobs, other_logprobs, strict=False) if pair[0] != pair[1]
+                )
+                return f"request {request}, {place}: (id, logprob bits, rank) {before} became {after}"
+        if len(wanted) != len(found):
+            return f"request {request}: {len(wanted)} tokens became {len(found)}"
+    return None

@@ -1,0 +1,88 @@
+"""Print where the GPU's time goes in prefill and in a decode step, kernel by kernel."""
+
+import argparse
+import itertools
+import re
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jax
+from workloads import LLAMA_3_1_8B, benchmark_llm, prompt, seconds
+
+from jaxinfer import LLM
+
+DECODE_STEPS = 12
+Kernel = tuple[float, float, str]  # its start and end in microseconds, and its name
+
+
+def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> list[Kernel]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            seconds(llm, prompts, [new_tokens] * len(prompts), **sampling)
+        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    return sorted(
+        (event.start_ns / 1e3, event.end_ns / 1e3, event.name)
+        for plane in data.planes
+        if "GPU" in plane.name
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+        if not event.name.startswith("Memcpy") or "D2D" in event.name
+    )
+
+
+def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
+    """A kernel is charged the idle time before it too. Matmuls are told apart by what precedes them."""
+    busy, idle, calls = (
+        defaultdict[str, float](float),
+        defaultdict[str, float](float),
+        defaultdict[str, int](int),
+    )
+    previous = ""
+    for (_, free_from, _), (start, end, name) in itertools.pairwise(kernels):
+        label = kind = re.sub(r"mosaic_gpu_|(_kernel)+|_\d+$", "", name)
+        if kind == "linear":
+            label = f"linear after {previous}"
+        busy[label] += end - start
+        idle[label] += start - free_from
+        calls[label] += 1
+        previous = kind
+    print(f"\n{title}: {(kernels[-1][1] - kernels[0][1]) / steps:.0f} us")
+    print(f"{'kernel':48}{'calls':>7}{'us each':>9}{'idle before':>12}{'us in all':>11}")
+    for label in sorted(busy, key=lambda label: -busy[label] - idle[label]):
+        count, total = calls[label], (busy[label] + idle[label]) / steps
+        print(
+            f"{label[:47]:48}{count / steps:7.1f}{busy[label] / count:9.1f}{idle[label] / count:12.1f}{total:11.0f}"
+        )
+
+
+def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling: Any) -> None:
+    prompts = [prompt(context) for _ in range(batch)]
+    if prefill:
+        print_table(f"prefill, {batch} x {context}", trace(llm, prompts, 1), 1)
+    else:
+        seconds(llm, prompts, [1] * batch)
+    # The prompts are cached now, so all requests start decoding within a few steps.
+    kernels = trace(llm, prompts, DECODE_STEPS + 8, **sampling)
+    layer_ends = [i for i, (*_, name) in enumerate(kernels) if "swiglu" in name]
+    step_ends = layer_ends[:: LLAMA_3_1_8B["num_hidden_layers"]]
+    steady = kernels[step_ends[-DECODE_STEPS - 4] : step_ends[-4] + 1]
+    print_table(f"decode step, {batch} x {context}", steady, DECODE_STEPS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", metavar="REQUESTSxTOKENS", help="such as 16x1024")
+    workloads = [workload.split("x") for workload in parser.parse_args().workloads]
+    llm = benchmark_llm(None)
+    llm.warm_up()
+    for batch, context in workloads:
+        profile(llm, int(batch), int(context))
+
+
+if __name__ == "__main__":
+    main()

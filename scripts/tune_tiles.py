@@ -1,0 +1,130 @@
+"""Time the matmul tilings of a model's shapes on this GPU, and record the fastest in the tile table.
+
+Every tiling that is timed must give the same bits. Workers compile side by side and take turns on the GPU.
+"""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import os
+import time
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from workloads import LLAMA_3_1_8B
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.llama import VOCAB_MULTIPLE
+from pallas_kernels.hopper.matmul import matmul
+from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, estimated_cycles
+from pallas_kernels.options import compiler_options
+
+ROWS = (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
+HEAD_ROWS = (8, 16, 32, 64, 128, 256, 1024)
+UNCACHEABLE_BYTES = 2**28  # calls cycle through this many bytes of weights, so that L2 holds none
+
+
+def problems(config: ModelConfig, rows: int) -> list[Problem]:
+    hidden, wide = config.hidden_size, config.intermediate_size
+    query, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    vocab = config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE
+    return [
+        Problem(rows, (query, kv, kv), hidden),
+        Problem(rows, (hidden,), query),
+        Problem(rows, (wide, wide), hidden, gated=True),
+        Problem(rows, (hidden,), wide),
+        *[Problem(rows, (vocab,), hidden, out_itemsize=4)] * (rows in HEAD_ROWS),
+    ]
+
+
+def shortlist(problem: Problem, sms: int, count: int) -> list[Tiles]:
+    """The estimate is rough, so each tile shape gets at most a few of the places."""
+    ranked = sorted(candidates(problem), key=lambda tiles: estimated_cycles(problem, tiles, sms))
+    shapes = [(tiles.m, tiles.n) for tiles in ranked]
+    return [t for i, t in enumerate(ranked) if shapes[:i].count(shapes[i]) < max(3, count // 3)][:count]
+
+
+def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tuple[float, Tiles]]]:
+    """Microseconds for each tiling, fastest first."""
+    sms, weight_bytes = jax.devices()[0].core_count, 2 * sum(problem.widths) * problem.depth
+    copies = -(-UNCACHEABLE_BYTES // weight_bytes)
+    calls = max(2, min(24, 2**31 // (weight_bytes * max(1, problem.rows // 256))))
+    options = {
+        "sms": sms,
+        "gated": problem.gated,
+        "out_dtype": "float32" if problem.out_itemsize == 4 else "bfloat16",
+    }
+    x, weights = (problem.rows, problem.depth), [(width, problem.depth) for width in problem.widths]
+    shapes = [x] * -(-calls // copies), [weights] * min(copies, calls)
+
+    def inputs(make: Any) -> Any:
+        return jax.tree.map(make, list(shapes), is_leaf=lambda shape: isinstance(shape, tuple))
+
+    def compiled(tiles: Tiles) -> Any:
+        once = jax.jit(partial(matmul, tiles=tiles, **options))
+
+        def many(xs: Any, ws: Any) -> list[jax.Array]:
+            return [once(xs[i // copies], ws[i % copies], jnp.int32(problem.rows)) for i in range(calls)]
+
+        lowered = jax.jit(many).lower(*inputs(lambda shape: jax.ShapeDtypeStruct(shape, jnp.bfloat16)))
+        return lowered.compile(compiler_options("gpu"))
+
+    programs = {tiles: compiled(tiles) for tiles in shortlist(problem, sms, count)}
+    noise = jax.jit(lambda key, shape: jax.random.normal(key, shape, jnp.bfloat16) / 8, static_argnums=1)
+    key = np.zeros(2, np.uint32)
+    makers = {shape: noise.lower(key, shape).compile() for shape in {x, *weights}}
+    out = next(iter(programs.values())).out_info[0]
+    equal = jax.jit(jnp.array_equal).lower(out, out).compile()
+    with gpu_turn:
+        args, times, expected = (
+            inputs(lambda shape: makers[shape](key)),
+            dict.fromkeys(programs, np.inf),
+            None,
+        )
+        for tiles, program in programs.items():
+            output = program(*args)[0]
+            expected = output if expected is None else expected
+            if not equal(output, expected):
+                raise AssertionError(f"{problem.name}: {tiles} gives other bits")
+        for _ in range(3):
+            for tiles, program in programs.items():
+                start = time.perf_counter()
+                for _ in range(3):
+                    program(*args)
+                jax.block_until_ready(program(*args))
+                times[tiles] = min(times[tiles], (time.perf_counter() - start) * 1e6 / (4 * calls))
+    return problem, sorted(((spent, tiles) for tiles, spent in times.items()), key=lambda pair: pair[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="default: Llama-3.1-8B's shape")
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--candidates", type=int, default=15, help="tilings to time for each matmul")
+    args = parser.parse_args()
+    config = open_checkpoint(args.model).config if args.model else ModelConfig.from_hf(LLAMA_3_1_8B)
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.06"  # for each of 14 workers
+    table, context = json.loads(TABLE.read_bytes()), multiprocessing.get_context("spawn")
+    work = dict.fromkeys(problem for rows in args.rows for problem in problems(config, rows))
+    with context.Manager() as manager, context.Pool(min(14, os.cpu_count() or 1)) as pool:
+        gpu_turn = manager.Lock()
+        for problem, timings in pool.imap_unordered(partial(tune, gpu_turn, args.candidates), work):
+            print(
+                problem.name,
+                *(f"{us:.1f} us {dataclasses.astuple(t)}" for us, t in timings),
+                sep="; ",
+                flush=True,
+            )
+            table[problem.name] = dataclasses.astuple(timings[0][1])
+            names = sorted(table, key=lambda name: (name.split(maxsplit=1)[1], int(name.split()[0])))
+            lines = (f"  {json.dumps(name)}: {json.dumps(table[name])}" for name in names)
+            TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""The engine against a fake device, whose "KV" for a position is a hash of the tokens up to it."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from jaxinfer.engine.engine import Engine, Purpose, Readout
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.stats import Stats
+from jaxinfer.runtime.runner import rows_to_read
+from jaxinfer.sampling_params import SamplingParams
+
+VOCAB, STOP = 12, 0
+
+
+def kv_of(tokens):
+    return hash(tuple(tokens))
+
+
+def next_token(tokens):
+    return kv_of(tokens) // 7 % VOCAB
+
+
+class FakeDevice:
+    """Learns of requests only as the real one does, and checks every page that attention would read."""
+
+    def __init__(self, limits):
+        self.limits, self.memory, self.seats = limits, {}, {}
+
+    def slot(self, pages, position):
+        return pages[position // self.limits.page_size], position % self.limits.page_size
+
+    def launch(self, step):
+        for chunk in step.admitted:
+            self.seats[chunk.request.seat] = [
+                chunk.position,
+                list(chunk.request.token_ids),
+                list(chunk.request.pages),
+            ]
+        for request in step.grown:
+            self.seats[request.seat][2].append(request.pages[-1])
+        contexts, end = {}, 0
+        for i, chunk in enumerate(step.chunks):
+            assert (
+                (chunk.row, chunk.count) == (i, 1)
+                if i < step.decodes
+                else chunk.row % self.limits.chunk_alignment == 0
+            )
+            assert chunk.row >= end and chunk.count > 0
+            end = chunk.row + chunk.count
+            computed, tokens, pages = seat = self.seats[chunk.request.seat]
+            assert computed == chunk.position
+            seat[0] += chunk.count
+            for offset, position in enumerate(range(computed, seat[0])):
+                contexts[chunk.row + offset] = tokens[: position + 1]
+                self.memory[self.slot(pages, position)] = kv_of(tokens[: position + 1])
+        assert end == step.rows <= self.limits.step_rows
+        for chunk in step.chunks:
+            computed, tokens, pages = self.seats[chunk.request.seat]
+            assert all(self.memory[self.slot(pages, at)] == kv_of(tokens[: at + 1]) for at in range(computed))
+
+        readouts = []
+        for purpose, wanted in rows_to_read(step):
+            tokens = [next_token(contexts[row]) for row, _ in wanted]
+            lengths = [len(contexts[row]) for row, _ in wanted]
+            readouts.append(
+                Readout(purpose, [r for _, r in wanted], tokens, (lengths, tokens, *[[[]] * len(wanted)] * 2))
+            )
+            if purpose is Purpose.DRAW:
+                for (_, request), token in zip(wanted, tokens, strict=True):
+                    self.seats[request.seat][1].append(token)
+        return readouts
+
+
+def check_pages(scheduler):
+    pool, running = scheduler.pool, scheduler.running
+    held = Counter(page for request in running for page in request.pages)
+    assert pool.holders == [held[page] for page in range(scheduler.limits.pages)]
+    assert sorted([*pool.free, *held]) == list(range(scheduler.limits.pages))
+    assert len({request.seat for request in running}) == len(running) <= scheduler.limits.seats
+    assert not any(request.pages for request in scheduler.waiting)
+    assert len(set(pool.page_by_hash.values())) == len(pool.page_by_hash)
+    prefixes = {}
+    for request in running:
+        for index, page in enumerate(request.pages):
+            if held[page] > 1:
+                end = (index + 1) * scheduler.limits.page_size
+                assert request.computed >= end, "a shared page will be written to"
+                assert prefixes.setdefault(page, request.token_ids[:end]) == request.token_ids[:end]
+
+
+def random_request(rng, stems, capacity):
+    stem = rng.choice(stems)
+    tokens = (stem[: rng.randint(1, len(stem))] + rng.choices(range(VOCAB), k=rng.randint(0, 3)))[
+        : capacity - 1
+    ]
+    kind = rng.choice(["plain", "plain", "prompt logprobs", "score"])
+    if kind == "score" and len(tokens) > 1:
+        start = rng.randrange(1, len(tokens))
+        return Request(
+            array("i", tokens),
+            start,
+            len(tokens),
+            SamplingParams(logprobs=0),
+            unscored=range(start, len(tokens)),
+        )
+    request = Request(
+        array("i", tokens),
+        len(tokens),
+        min(capacity, len(tokens) + rng.randint(1, 25)),
+        SamplingParams(logprobs=0),
+    )
+    request.stop_ids = frozenset([STOP] * rng.randint(0, 1))
+    if kind == "prompt logprobs":
+        request.params.prompt_logprobs, request.unscored = 0, range(1, len(tokens))
+    return request
+
+
+def values(logprobs):
+    return [entry.logprob for entries in logprobs for entry in entries.values()]
+
+
+def check_result(request, given):
+    expected = list(given)
+    while len(expected) < request.max_length and (
+        len(expected) == len(given) or expected[-1] not in request.stop_ids
+    ):
+        expected.append(next_token(expected))
+    assert list(request.token_ids) == expected
+    # The fake device reports each token's position as its logprob, so each must come once, in order.
+    assert values(request.output_logprobs) == list(range(request.prompt_length, len(expected)))
+    prompt_positions = range(1, len(given)) if request.params.prompt_logprobs is not None else []
+    assert values(request.prompt_logprobs) == list(prompt_positions)
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    size, pages = rng.choice([1, 2, 4, 8]), rng.randint(3, 14)
+    limits = Limits(
+        rng.randint(1, 8), rng.randint(1, 40), pages, size, rng.choice([1, 8]), rng.random() < 0.8
+    )
+    stats, stems = Stats(), [rng.choices(range(VOCAB), k=30) for _ in range(2)]
+    engine, given = Engine(FakeDevice(limits), limits, stats), {}
+    engine.overlap = rng.random() < 0.8
+    for turn in range(5000):
+        if turn < 80 and rng.random() < 0.4:
+            request = random_request(rng, stems, pages * size)
+            given[request] = list(request.token_ids)
+            engine.add([request])
+        if given and rng.random() < 0.05:
+            engine.abort([rng.choice(list(given))])
+        if rng.random() < 0.01:
+            engine.scheduler.pool.forget()
+        engine.step()
+        check_pages(engine.scheduler)
+        if turn >= 80 and not engine.unfinished:
+            break
+    assert not engine.unfinished and len(engine.scheduler.pool.free) == pages
+    for request, tokens in given.items():
+        if request.finish_reason != "abort":
+            check_result(request, tokens)
+    return Counter(preemptions=stats.preemptions, hits=stats.cached_tokens) + Counter(
+        r.finish_reason for r in given
+    )
+
+
+@pytest.mark.parametrize("first_seed", [0, 100, 200])
+def test_random_traffic_loses_no_page_and_shares_none_wrongly(first_seed):
+    seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
+    assert all(seen[event] > 50 for event in ("preemptions", "hits", "abort", "stop", "length")), seen
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    limits, stats = Limits(seats=8, step_rows=16, pages=40, page_size=4), Stats()
+    engine = Engine(FakeDevice(limits), limits, stats)
+    engine.add(Request(array("i", [1] * 40 + [i]), 41, 42, SamplingParams()) for i in range(4))
+    while engine.unfinished:
+        engine.step()
+    assert stats.computed_tokens == 40 + 4

@@ -1,0 +1,156 @@
+"""What is particular to the Hopper backend. Lowering and planning are checked on any machine."""
+
+import json
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import reference
+from pallas_kernels.backend import Heads
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.hopper.decode_attention import decode_attention, plan_decode
+from pallas_kernels.hopper.matmul import matmul
+from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
+from pallas_kernels.spans import Spans
+from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, same_bits
+
+
+def table_entries():
+    for name, numbers in json.loads(TABLE.read_bytes()).items():
+        rows, depth, *widths = map(int, re.findall(r"\d+", name.removesuffix(" float32")))
+        problem = Problem(rows, tuple(widths), depth, "*" in name, 4 if "float32" in name else 2)
+        assert problem.name == name
+        yield problem, Tiles(*numbers)
+
+
+def bound_matmul(problem, tiles, sms):
+    out_dtype = jnp.float32 if problem.out_itemsize == 4 else jnp.bfloat16
+    return partial(matmul, tiles=tiles, sms=sms, gated=problem.gated, out_dtype=out_dtype)
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def kernels_lowered(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+
+
+def test_every_table_entry_is_a_legal_tiling():
+    entries = list(table_entries())
+    assert entries
+    for problem, tiles in entries:
+        assert tiles in candidates(problem), problem.name
+
+
+@pytest.mark.parametrize("rows", [8, 192, 1024])
+def test_matmuls_that_the_table_lacks_lower_for_cuda(rows):
+    for problem in (Problem(rows, (576, 192, 192), 576), Problem(rows, (11008, 11008), 4096, gated=True)):
+        weights = [shaped(width, problem.depth) for width in problem.widths]
+        op = bound_matmul(problem, tiles_for(problem, 132), 132)
+        assert kernels_lowered(op, shaped(rows, problem.depth), weights, shaped(dtype=jnp.int32)) == 1
+
+
+@pytest.mark.parametrize(("heads", "page_size"), [(Heads(32, 8, 128), 64), (Heads(9, 3, 64), 16)], ids=str)
+def test_attention_and_norm_lower_for_cuda(heads, page_size):
+    backend, ints = Hopper(132), partial(shaped, dtype=jnp.int32)
+    qkv, cache = (
+        shaped(512, (heads.query + 2 * heads.kv) * heads.dim),
+        backend.cache_type(64, page_size, heads, "bfloat16"),
+    )
+    args = qkv, shaped(512, heads.dim), ints(512), cache, ints(8, 64), Spans(*[ints(8)] * 4, ints())
+    assert kernels_lowered(attention_step(backend, heads, 4096, False), *args) >= 3
+    x, gains = shaped(512, heads.query * heads.dim), shaped(heads.query * heads.dim)
+    assert (
+        kernels_lowered(lambda x, w, live: backend.add_rms_norm(x, x, w, 1e-5, live), x, gains, ints()) == 1
+    )
+
+
+POSITIONS = np.array([1500, 3, 512, 9000, 511, 0, 0, 0], np.int32)
+DECODES = Spans(
+    np.arange(8, dtype=np.int32), np.arange(8, dtype=np.int32), POSITIONS, np.ones(8, np.int32), np.int32(5)
+)
+
+
+@pytest.mark.parametrize(
+    ("sms", "spare", "parts_made"), [(132, 0, 5), (132, 5, 10), (132, 1024, 25), (2, 1024, 20)]
+)
+def test_a_decode_plan_covers_each_key_once_and_only_its_first_part_spans_segments(sms, spare, parts_made):
+    work, parts = map(
+        np.asarray, plan_decode(jax.tree.map(jnp.asarray, DECODES), 8, 10000, Heads(8, 2, 128), sms, spare)
+    )
+    work = work[: work[0, 5]]
+    assert len(work) == parts_made == parts[:, 1].sum()
+    for row, (first_state, count) in enumerate(parts[:5]):
+        own = sorted(work[work[:, 0] == row].tolist(), key=lambda part: part[4])
+        assert [part[4] for part in own] == list(range(first_state, first_state + count))
+        assert [part[2] * 128 for part in own] + [POSITIONS[row] + 1] == [0] + [part[3] + 1 for part in own]
+        assert all(part[3] - part[2] * 128 < 512 for part in own[1:])
+
+
+@pytest.mark.hopper
+def test_rows_that_fold_inside_the_kernel_keep_their_bits():
+    heads, sms = Heads(8, 2, 128), jax.devices()[0].core_count
+    q, cache = normal(0, 8, 8, 128, scale=3), normal(1, 160, 2, 2, 64, 128)
+    table = np.stack([np.random.default_rng(i).permutation(160) for i in range(8)]).astype(np.int32)
+
+    def attend(spare, q, cache, table, spans):
+        return decode_attention(q, cache, table, plan_decode(spans, 8, 10000, heads, sms, spare), heads, sms)[
+            :5
+        ]
+
+    split, *crowded = (jit(partial(attend, spare))(q, cache, table, DECODES) for spare in (1024, 5, 0))
+    assert np.isfinite(np.asarray(split, np.float32)).all()
+    assert all(same_bits(split, other) for other in crowded)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        Tiles(64, 32, 256, 4, 1, 2),
+        Tiles(128, 64, 128, 4, 2, 2),
+        Tiles(128, 256, 64, 4, 2),
+        Tiles(256, 128, 64, 4),
+    ],
+    ids=str,
+)
+def test_clusters_and_tall_tiles_keep_the_bits(tiles):
+    x, weights, sms = (
+        normal(0, 1024, 1024),
+        list(normal(1, 2, 4096, 1024, scale=0.03)),
+        jax.devices()[0].core_count,
+    )
+    for gated in (False, True):
+        problem = Problem(1024, (4096, 4096), 1024, gated)
+        plain, other = (
+            jit(bound_matmul(problem, t, sms))(x, weights, np.int32(700))
+            for t in (Tiles(64, 64, 64, 3), tiles)
+        )
+        exact = reference.swiglu(x, *weights) if gated else reference.linear(x, weights, jnp.float32)
+        assert relative_error(plain[:700], exact[:700]) < 5e-3
+        assert same_bits(plain[:700], other[:700])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    "shape", sorted({problem.name.split(maxsplit=1)[1] for problem, _ in table_entries()})
+)
+def test_every_table_entry_gives_the_same_bits(shape):
+    entries = [
+        (problem, tiles) for problem, tiles in table_entries() if problem.name.split(maxsplit=1)[1] == shape
+    ]
+    tallest, sms = max((problem for problem, _ in entries), key=lambda p: p.rows), jax.devices()[0].core_count
+    x, *weights = (
+        jax.random.normal(jax.random.key(i), (rows, tallest.depth), jnp.bfloat16) / 8
+        for i, rows in enumerate((tallest.rows, *tallest.widths))
+    )
+    expected = np.asarray(jit(bound_matmul(tallest, Tiles(64, 64, 64, 3), sms))(x, weights, np.int32(len(x))))
+    assert np.isfinite(expected[:8].astype(np.float32)).all()
+    for problem, tiles in entries:
+        out = jit(bound_matmul(problem, tiles, sms))(x[: problem.rows], weights, np.int32(problem.rows))
+        assert same_bits(out, expected[: problem.rows]), problem.name

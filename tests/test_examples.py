@@ -1,0 +1,31 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.hub
+def test_ten_prompts_give_the_same_answers_together_and_alone(run_example):
+    assert run_example("ten_prompts.py") == "0 of 10 answers differ\n"
+
+
+def test_rollouts_score_with_no_gap_across_a_weight_update(run_example, tiny_model):
+    (first, gap), (second, later_gap) = re.findall(
+        r"fingerprint (\w+): .* is (.*)", run_example("rollouts.py", tiny_model)
+    )
+    assert first != second
+    assert gap == later_gap == "0.0"
