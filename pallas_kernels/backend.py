@@ -29,10 +29,16 @@ class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
 
+    def pack(self, weight: jax.Array) -> jax.Array:
+        """An `[out, in]` weight in the layout that the ops below take."""
+
+    def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
+        """Rows of a packed weight."""
+
     def linear(
         self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
-        """`x` times each `[out, in]` weight, side by side."""
+        """`x` times each packed weight, side by side."""
 
     def swiglu(self, x: jax.Array, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array: ...
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from workloads import LLAMA_3_1_8B, benchmark_llm, prompt, seconds
+from workloads import CONFIG, benchmark_llm, prompt, seconds
 
 from jaxinfer import LLM
 
@@ -69,7 +69,7 @@ def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling
     # The prompts are cached now, so all requests start decoding within a few steps.
     kernels = trace(llm, prompts, DECODE_STEPS + 8, **sampling)
     layer_ends = [i for i, (*_, name) in enumerate(kernels) if "swiglu" in name]
-    step_ends = layer_ends[:: LLAMA_3_1_8B["num_hidden_layers"]]
+    step_ends = layer_ends[:: CONFIG.num_layers]
     steady = kernels[step_ends[-DECODE_STEPS - 4] : step_ends[-4] + 1]
     print_table(f"decode step, {batch} x {context}", steady, DECODE_STEPS)
 

@@ -10,12 +10,12 @@ import multiprocessing
 import os
 import time
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from workloads import LLAMA_3_1_8B
 
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.models.config import ModelConfig
@@ -103,15 +103,15 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="default: Llama-3.1-8B's shape")
+    parser.add_argument("--model", default=Path(__file__).with_name("llama-3.1-8b"))
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
     parser.add_argument("--candidates", type=int, default=15, help="tilings to time for each matmul")
     args = parser.parse_args()
-    config = open_checkpoint(args.model).config if args.model else ModelConfig.from_hf(LLAMA_3_1_8B)
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.06"  # for each of 14 workers
+    config = open_checkpoint(args.model).config
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.075"  # for each of 12 workers
     table, context = json.loads(TABLE.read_bytes()), multiprocessing.get_context("spawn")
     work = dict.fromkeys(problem for rows in args.rows for problem in problems(config, rows))
-    with context.Manager() as manager, context.Pool(min(14, os.cpu_count() or 1)) as pool:
+    with context.Manager() as manager, context.Pool(min(12, os.cpu_count() or 1)) as pool:
         gpu_turn = manager.Lock()
         for problem, timings in pool.imap_unordered(partial(tune, gpu_turn, args.candidates), work):
             print(

@@ -1,6 +1,5 @@
 """The benchmark model and the timing that the scripts share."""
 
-import json
 import random
 import tempfile
 import time
@@ -12,46 +11,23 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from jaxinfer import LLM, SamplingParams
+from jaxinfer.checkpoint import open_checkpoint
 
-LLAMA_3_1_8B: dict[str, Any] = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "rms_norm_eps": 1e-05,
-    "max_position_embeddings": 131072,
-    "rope_parameters": {
-        "rope_type": "llama3",
-        "rope_theta": 500000.0,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-    "eos_token_id": 128001,
-    "dtype": "bfloat16",
-}
-
+SHAPE = Path(__file__).with_name("llama-3.1-8b")
+CONFIG = open_checkpoint(SHAPE).config
 _rng = random.Random(0)
-
-
-def save_benchmark_model(folder: str) -> None:
-    """Llama-3.1-8B's config, and a tokenizer of its size so that detokenising is timed too."""
-    Path(folder, "config.json").write_text(json.dumps(LLAMA_3_1_8B))
-    words = models.WordLevel({f"t{i}": i for i in range(LLAMA_3_1_8B["vocab_size"])}, unk_token="t0")
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="t128001").save_pretrained(folder)
 
 
 def benchmark_llm(model: str | None, **options: Any) -> LLM:
     """That model or, by default, the benchmark's shape with random weights."""
     if model:
         return LLM(model, **options)
-    with tempfile.TemporaryDirectory() as folder:
-        save_benchmark_model(folder)
-        return LLM(folder, load_format="dummy", **options)
+    words = models.WordLevel({f"t{i}": i for i in range(CONFIG.vocab_size)}, unk_token="t0")
+    with tempfile.TemporaryDirectory() as folder:  # with a tokenizer, detokenising is timed too
+        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="t128001").save_pretrained(
+            folder
+        )
+        return LLM(SHAPE, load_format="dummy", tokenizer=folder, **options)
 
 
 def prompt(length: int) -> list[int]:
@@ -64,10 +40,3 @@ def seconds(llm: LLM, prompts: Sequence[list[int]], lengths: Sequence[int], **sa
     start = time.perf_counter()
     llm.generate(prompts, params, use_tqdm=False)
     return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    import sys
-
-    Path(sys.argv[1]).mkdir()
-    save_benchmark_model(sys.argv[1])

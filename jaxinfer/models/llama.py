@@ -30,19 +30,21 @@ class StepContext:
 
 
 class Matrix(nnx.Module):
-    """An `[out, in]` weight. Its owner applies it, since one kernel often takes several."""
+    """A weight in the backend's layout. Its owner applies it, since one kernel often takes several."""
 
-    def __init__(self, rows: int, columns: int, dtype: DTypeLike) -> None:
-        self.weight = nnx.Param(jnp.zeros((rows, columns), dtype))
+    def __init__(self, rows: int, columns: int, dtype: DTypeLike, backend: Backend) -> None:
+        self.weight = nnx.Param(backend.pack(jnp.zeros((rows, columns), dtype)))
 
 
 class Embedding(Matrix):
     def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        super().__init__(config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE, config.hidden_size, dtype)
+        super().__init__(
+            config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE, config.hidden_size, dtype, backend
+        )
         self.backend, self.vocab_size = backend, config.vocab_size
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
-        return self.weight[...].at[token_ids].get(mode="clip")
+        return self.backend.embed(self.weight[...], token_ids)
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         return self.backend.linear(hidden, [self.weight[...]], live, jnp.float32)[:, : self.vocab_size]
@@ -61,10 +63,10 @@ class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
         self.backend, self.heads = backend, attention_heads(config)
         query_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.q_proj = Matrix(query_width, config.hidden_size, dtype)
-        self.k_proj = Matrix(kv_width, config.hidden_size, dtype)
-        self.v_proj = Matrix(kv_width, config.hidden_size, dtype)
-        self.o_proj = Matrix(config.hidden_size, query_width, dtype)
+        self.q_proj = Matrix(query_width, config.hidden_size, dtype, backend)
+        self.k_proj = Matrix(kv_width, config.hidden_size, dtype, backend)
+        self.v_proj = Matrix(kv_width, config.hidden_size, dtype, backend)
+        self.o_proj = Matrix(config.hidden_size, query_width, dtype, backend)
 
     def __call__(
         self, x: jax.Array, cache: jax.Array, page_table: jax.Array, step: StepContext
@@ -80,9 +82,9 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
         self.backend = backend
-        self.gate_proj = Matrix(config.intermediate_size, config.hidden_size, dtype)
-        self.up_proj = Matrix(config.intermediate_size, config.hidden_size, dtype)
-        self.down_proj = Matrix(config.hidden_size, config.intermediate_size, dtype)
+        self.gate_proj = Matrix(config.intermediate_size, config.hidden_size, dtype, backend)
+        self.up_proj = Matrix(config.intermediate_size, config.hidden_size, dtype, backend)
+        self.down_proj = Matrix(config.hidden_size, config.intermediate_size, dtype, backend)
 
     def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
         wide = self.backend.swiglu(x, self.gate_proj.weight[...], self.up_proj.weight[...], live)

@@ -41,7 +41,7 @@ class ModelParts:
         self.head_names = [EMBEDDING if config.tie_word_embeddings else HEAD]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each weight's shape on the device, padding included."""
+        """Each weight's shape on the device, padded and packed."""
         groups: list[tuple[Part, list[str]]] = [(self.layer, names) for names in self.layer_names]
         groups += [(self.embedding, self.embedding_names), (self.embedding, self.head_names)]
         groups += [(self.norm, self.norm_names)]

@@ -32,7 +32,9 @@ def draw(
     if noisy:
         seed = (integers(options, targets, column) for column in (Option.SEED_LOW, Option.SEED_HIGH))
         noise = gumbel_noise(*seed, targets.position[:, None], logits.shape[1])  # type: ignore[call-arg, arg-type]
-        logits += jnp.where(floats(options, targets, Option.TEMPERATURE) > 0, noise, 0)
+        # Added to a huge logit, noise would be rounded away.
+        perturbed = (logits - logits.max(1, keepdims=True)) + noise
+        logits = jnp.where(floats(options, targets, Option.TEMPERATURE) > 0, perturbed, logits)
     drawn = greedy(logits)
     seat = jnp.where(targets.seat < 0, len(tokens), targets.seat)
     return tokens.at[seat, targets.position].set(drawn, mode="drop"), drawn

@@ -51,7 +51,7 @@ class Runner:
         self._forward = Forward(config, dtype, backend, page_size, layout.table_length)
         self._sampler = Sampler(layout, config.vocab_size, logprobs_mode, device.platform == "cpu")
         self._table_widths = table_widths(layout, config.vocab_size)
-        self.weights = Weights(self._programs, dtype, self._forward.parts.shapes())
+        self.weights = Weights(self._programs, dtype, backend, self._forward.parts.shapes())
         self.caches: list[jax.Array] = []
 
     def allocate(self) -> None:

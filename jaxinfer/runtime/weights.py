@@ -1,6 +1,7 @@
 """The weights on the device: casting, padding, checksums, dummy values, and parking them on the host."""
 
 import hashlib
+import math
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.runtime.programs import Programs
+from pallas_kernels.backend import Backend
 
 _CHECKSUM_KEYS = (0x9E3779B9, 0x7F4A7C15)
 
@@ -32,10 +34,12 @@ def _checksum(tensor: jax.Array) -> jax.Array:
     )
 
 
-def _place(source: jax.Array, dtype: np.dtype, rows: int) -> tuple[jax.Array, jax.Array]:
-    tensor = source.astype(dtype)
-    padding = [(0, rows - len(tensor))] + [(0, 0)] * (tensor.ndim - 1)
-    return jnp.pad(tensor, padding), _checksum(tensor)
+def _place(source: jax.Array, dtype: np.dtype, size: int, backend: Backend) -> tuple[jax.Array, jax.Array]:
+    """A matrix gets zero rows until it has `size` elements."""
+    placed = tensor = source.astype(dtype)
+    if tensor.ndim == 2:
+        placed = backend.pack(jnp.pad(tensor, [(0, size // tensor.shape[1] - len(tensor)), (0, 0)]))
+    return placed, _checksum(tensor)
 
 
 def _dummy(seed: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
@@ -45,9 +49,18 @@ def _dummy(seed: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Arra
 
 class Weights:
     def __init__(
-        self, programs: Programs, dtype: np.dtype, padded_shapes: Mapping[str, tuple[int, ...]]
+        self,
+        programs: Programs,
+        dtype: np.dtype,
+        backend: Backend,
+        device_shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self._programs, self._dtype, self._padded_shapes = programs, dtype, padded_shapes
+        self._programs, self._dtype, self._backend, self._device_shapes = (
+            programs,
+            dtype,
+            backend,
+            device_shapes,
+        )
         self.arrays: dict[str, jax.Array] = {}
         self._parked: dict[str, np.ndarray] = {}
         self._checksums: dict[str, bytes] = {}
@@ -75,8 +88,9 @@ class Weights:
             with jax.enable_x64(True):
                 source = source.astype(np.float32)
         source = jax.device_put(source, self._programs.device)
-        place = partial(_place, dtype=self._dtype, rows=self._padded_shapes[name][0])
-        key = "weights", source.shape, source.dtype.name, self._padded_shapes[name]
+        size = math.prod(self._device_shapes[name])
+        place = partial(_place, dtype=self._dtype, size=size, backend=self._backend)
+        key = "weights", source.shape, source.dtype.name, size
         placed, checksum = self._programs.run(key, place, source)
         self._checksums[name] = np.asarray(checksum).tobytes()
         self.arrays[name] = placed

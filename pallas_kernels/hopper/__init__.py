@@ -28,6 +28,12 @@ class Hopper:
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
 
+    def pack(self, weight: jax.Array) -> jax.Array:
+        return weight
+
+    def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
+        return weight.at[ids].get(mode="clip")
+
     def _matmul(
         self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike, gated: bool
     ) -> jax.Array:

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.backend import Heads
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend
-from pallas_kernels.portable.dense import by_row_tile, matmul, row_sum
+from pallas_kernels.portable.dense import by_row_tile, project, row_sum, take_rows, to_panels
 from pallas_kernels.spans import QueryTiles, Spans, query_tiles
 
 Plan = tuple[QueryTiles | None, QueryTiles | None]  # tiles of one token, and tiles of several
@@ -29,18 +29,24 @@ class Portable:
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
 
+    def pack(self, weight: jax.Array) -> jax.Array:
+        return to_panels(weight) if self.on_cpu else weight
+
+    def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
+        return take_rows(weight, ids)
+
     def linear(
         self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
         def tile(x: jax.Array) -> jax.Array:
-            return jnp.concatenate([matmul(x, w).astype(out_dtype) for w in weights], axis=1)
+            return jnp.concatenate([project(x, w).astype(out_dtype) for w in weights], axis=1)
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
     def swiglu(self, x: jax.Array, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
         def tile(x: jax.Array) -> jax.Array:
-            gated = matmul(x, gate)
-            return (gated * matmul(x, up) / (1 + jnp.exp(-gated))).astype(x.dtype)
+            gated = project(x, gate)
+            return (gated * project(x, up) / (1 + jnp.exp(-gated))).astype(x.dtype)
 
         return by_row_tile(tile, x, live, self.on_cpu)
 

@@ -8,6 +8,7 @@ from jax import lax
 
 ROW_TILE = 64
 STABLE_WIDTH = 32  # on a CPU, columns past the last multiple of this are summed in an order that varies
+PANEL = 32 if jax.__version_info__ >= (0, 12) else 64  # the width that XLA's CPU kernels read fastest
 
 
 def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -16,6 +17,33 @@ def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     w = jnp.pad(w, [(0, 0)] * (w.ndim - 2) + [(0, -width % STABLE_WIDTH), (0, 0)])
     product = jnp.einsum("...mk,...nk->...mn", x, w, precision="highest", preferred_element_type=jnp.float32)
     return product[..., :width]
+
+
+def to_panels(weight: jax.Array) -> jax.Array:
+    """`[out, in]` as `[out / PANEL, in, PANEL]`, which spares a CPU most of the repacking it does in each step.
+
+    Only for bfloat16: in float32 that layout changes its order of summation with the number of rows.
+    """
+    if weight.dtype != jnp.bfloat16 or len(weight) % PANEL:
+        return weight
+    return weight.reshape(-1, PANEL, weight.shape[1]).mT
+
+
+def project(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x` times a weight, whether in panels or not."""
+    if weight.ndim == 2:
+        return matmul(x, weight)
+    copies = jnp.broadcast_to(x, (len(weight), *x.shape))
+    product = jnp.matmul(copies, weight, precision="highest", preferred_element_type=jnp.float32)
+    return product.swapaxes(0, 1).reshape(len(x), -1)
+
+
+def take_rows(weight: jax.Array, ids: jax.Array) -> jax.Array:
+    if weight.ndim == 2:
+        return weight.at[ids].get(mode="clip")
+    return weight.at[ids[:, None] // PANEL, jnp.arange(weight.shape[1]), ids[:, None] % PANEL].get(
+        mode="clip"
+    )
 
 
 def row_sum(x: jax.Array) -> jax.Array:

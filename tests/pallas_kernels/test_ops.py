@@ -44,13 +44,16 @@ def test_linear(setting, widths, out_dtype):
     weights[-1] = -weights[-1]
     out_dtype = out_dtype or dtype
     expected = reference.linear(x, weights, jnp.float32)
-    check_rows(lambda live, x: backend.linear(x, weights, live, out_dtype), expected, TOLERANCE[out_dtype], x)
+    packed = [backend.pack(weight) for weight in weights]
+    assert same_bits(backend.embed(jnp.asarray(packed[0]), np.array([100, 3])), weights[0][[100, 3]])
+    check_rows(lambda live, x: backend.linear(x, packed, live, out_dtype), expected, TOLERANCE[out_dtype], x)
 
 
 def test_swiglu(setting):
     backend, dtype = setting
     x, (gate, up) = normal(0, 1024, 576, dtype=dtype), normal(1, 2, 320, 576, scale=0.1, dtype=dtype)
     expected = reference.swiglu(x, gate, up)
+    gate, up = backend.pack(gate), backend.pack(up)
     check_rows(lambda live, x: backend.swiglu(x, gate, up, live), expected, TOLERANCE[dtype], x)
 
 
