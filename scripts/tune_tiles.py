@@ -53,7 +53,7 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
     """Microseconds for each tiling, fastest first."""
     sms, weight_bytes = jax.devices()[0].core_count, 2 * sum(problem.widths) * problem.depth
     copies = -(-UNCACHEABLE_BYTES // weight_bytes)
-    calls = max(2, min(24, 2**31 // (weight_bytes * max(1, problem.rows // 256))))
+    calls = max(2, min(32, 2**31 // (weight_bytes * max(1, problem.rows // 256))))
     options = {
         "sms": sms,
         "gated": problem.gated,
@@ -68,8 +68,10 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
     def compiled(tiles: Tiles) -> Any:
         once = jax.jit(partial(matmul, tiles=tiles, **options))
 
-        def many(xs: Any, ws: Any) -> list[jax.Array]:
-            return [once(xs[i // copies], ws[i % copies], jnp.int32(problem.rows)) for i in range(calls)]
+        def many(xs: Any, ws: Any) -> tuple[jax.Array, jax.Array]:
+            outs = [once(xs[i // copies], ws[i % copies], jnp.int32(problem.rows)) for i in range(calls)]
+            # Returning them all would make dispatch slower than the kernels.
+            return outs[0], sum(out[0, 0] for out in outs)
 
         lowered = jax.jit(many).lower(*inputs(lambda shape: jax.ShapeDtypeStruct(shape, jnp.bfloat16)))
         return lowered.compile(compiler_options("gpu"))
@@ -94,10 +96,10 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
         for _ in range(3):
             for tiles, program in programs.items():
                 start = time.perf_counter()
-                for _ in range(3):
+                for _ in range(4):
                     program(*args)
                 jax.block_until_ready(program(*args))
-                times[tiles] = min(times[tiles], (time.perf_counter() - start) * 1e6 / (4 * calls))
+                times[tiles] = min(times[tiles], (time.perf_counter() - start) * 1e6 / (5 * calls))
     return problem, sorted(((spent, tiles) for tiles, spent in times.items()), key=lambda pair: pair[0])
 
 

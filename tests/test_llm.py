@@ -319,8 +319,10 @@ def test_the_llm_works_as_before_after_ctrl_c_or_a_failed_step(llm, monkeypatch,
         return launch(step)
 
     monkeypatch.setattr(runner, "launch", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(failure):
         generate(llm, prompts, params(max_tokens=900))
+    signal.signal(signal.SIGINT, handler)
     generated = llm.stats.generated_tokens
     assert bits(generate(llm, prompts)) == expected
     assert llm.stats.generated_tokens - generated == 3 * 12  # the interrupted requests are gone
@@ -332,7 +334,7 @@ def test_deleting_an_llm_frees_its_memory_at_once(tiny_model):
 
     gc.collect()
     before, llm = live_bytes(), small_llm(tiny_model)
-    generate(llm, [PROMPT], params(stop_token_ids=list(range(256))))
+    generate(llm, [PROMPT], params(stop_token_ids=[9], logit_bias={9: 100}))
     assert live_bytes() > before + 10**6
     gc.disable()
     try:

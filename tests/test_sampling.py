@@ -117,9 +117,19 @@ def test_processed_logprobs_match_transformers_and_scoring_repeats_them(raw, pro
 def test_bad_words(raw, processed):
     tokenizer = raw.get_tokenizer()
     a, b, c = tokenizer.encode("abc", add_special_tokens=False)
-    options = {"allowed_token_ids": [a, b, c, 70], "bad_words": ["c", "ab", "bba"], "max_tokens": 60}
+    options = {
+        "allowed_token_ids": [a, b, c, 70],
+        "bad_words": ["c", "ab", "bba"],
+        "logit_bias": {b: 2},
+        "max_tokens": 60,
+    }
     banned = hf.NoBadWordsLogitsProcessor([[c], [a, b], [b, b, a]])
-    text = check_against(raw, processed, options, [allowing([a, b, c, 70]), banned]).text
+    text = check_against(
+        raw,
+        processed,
+        options,
+        [allowing([a, b, c, 70]), hf.SequenceBiasLogitsProcessor([[[b], 2.0]]), banned],
+    ).text
     assert "a" in text and "bb" in text
     assert not any(word in text for word in options["bad_words"])
 

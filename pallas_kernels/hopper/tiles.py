@@ -78,7 +78,7 @@ def estimated_cycles(problem: Problem, tiles: Tiles, sms: int) -> float:
     blocks = problem.rows // height * sum(problem.widths) // tiles.n
     usable = sms if tiles.cluster_m * tiles.cluster_n < 4 else sms - 12
     compute = tiles.m * max(tiles.n, 64) / 2048
-    copies = 2 * (height / tiles.cluster_n + tiles.n / tiles.cluster_m) / 40
+    copies = 2 * (height / tiles.cluster_n**0.5 + tiles.n / tiles.cluster_m) / 40
     overhead = (16 + 8 * (tiles.cluster_m * tiles.cluster_n - 1)) / tiles.k
     return math.ceil(blocks / usable) * problem.depth * (max(compute, copies) + 0.1 * copies + overhead)
 
