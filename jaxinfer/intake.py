@@ -51,7 +51,7 @@ class Intake:
                 min(max_length, limit),
                 params,
                 tokenizer=tokenizer,
-                detokenizer=tokenizer and Detokenizer(tokenizer, ids, params),
+                detokenizer=Detokenizer(tokenizer, ids, params) if tokenizer else None,
                 **rules,
             )
             for _ in range(params.n)

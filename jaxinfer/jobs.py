@@ -58,12 +58,11 @@ class Job:
 
     def score(self) -> ScoreOutput:
         (request,) = self.samples
-        logprobs = _chosen_logprobs(request)
         return ScoreOutput(
             prompt_token_ids=request.token_ids[: request.prompt_length].tolist(),
             token_ids=request.token_ids[request.prompt_length :].tolist(),
-            logprobs=logprobs,
-            cumulative_logprob=_total(logprobs),
+            logprobs=request.scores,
+            cumulative_logprob=_total(request.scores),
             is_greedy=request.is_greedy,
             num_cached_tokens=request.cached_tokens or 0,
             fingerprint=self.fingerprint,

@@ -1,8 +1,10 @@
 """The XLA options under which the ops keep their bits. Pass them to every program that calls one."""
 
+from typing import Any
 
-def compiler_options(platform: str) -> dict[str, bool | int | str]:
-    options: dict[str, bool | int | str] = {"xla_allow_excess_precision": False}
+
+def compiler_options(platform: str) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_allow_excess_precision": False}
     if platform == "cpu":
         return options | {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False}
     return options | {

@@ -15,11 +15,11 @@ class Spans(NamedTuple):
     sequence: jax.Array  # the row of the page table
     row: jax.Array
     position: jax.Array
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     decodes: jax.Array
 
     @property
-    def is_decode(self) -> jax.Array:  # type: ignore[misc]
+    def is_decode(self) -> jax.Array:
         return jnp.arange(len(self.row)) < self.decodes
 
 

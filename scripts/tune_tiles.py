@@ -68,7 +68,7 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
     def compiled(tiles: Tiles) -> Any:
         once = jax.jit(partial(matmul, tiles=tiles, **options))
 
-        def many(xs: Any, ws: Any) -> tuple[jax.Array, jax.Array]:
+        def many(xs: Any, ws: Any) -> tuple[jax.Array, Any]:
             outs = [once(xs[i // copies], ws[i % copies], jnp.int32(problem.rows)) for i in range(calls)]
             # Returning them all would make dispatch slower than the kernels.
             return outs[0], sum(out[0, 0] for out in outs)

@@ -77,20 +77,16 @@ class Engine:
         for row, request in enumerate(readout.requests):
             if request.finish_reason:  # it ended while this step was in flight
                 continue
-            if readout.purpose is Purpose.SCORE_PROMPT:
-                log(request, row, request.prompt_logprobs, 1, request.params.prompt_logprobs or 0)
-                continue
             if readout.purpose is Purpose.DRAW:
                 request.unread -= 1
                 request.append(tokens[row])
                 self._stats.generated_tokens += 1
+                if request.params.logprobs is not None:
+                    log(request, row, request.output_logprobs, request.prompt_length, request.params.logprobs)
+            elif readout.purpose is Purpose.SCORE_PROMPT:
+                log(request, row, request.prompt_logprobs, 1, request.params.prompt_logprobs or 0)
             else:
-                position = request.prompt_length + len(request.output_logprobs)
-                request.is_greedy &= tokens[row] == request.token_ids[position]
-                if position == request.max_length - 1:
-                    request.finish_reason = "length"
-            if request.params.logprobs is not None:
-                log(request, row, request.output_logprobs, request.prompt_length, request.params.logprobs)
+                request.add_score(reports[row][0], greedy_token=tokens[row])
             if request.finish_reason:
                 self._retire(request)
 

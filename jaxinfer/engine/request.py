@@ -37,6 +37,7 @@ class Request:
 
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # from the second token on
     output_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)  # of a given output
     is_greedy: bool = True  # whether every scored output token was the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None
@@ -63,6 +64,13 @@ class Request:
             self.finish_reason = "length"
         if has_text and self.detokenizer and (stop := self.detokenizer.add(token_id)):
             self.finish_reason, self.stop_reason = "stop", stop
+
+    def add_score(self, value: float, greedy_token: int) -> None:
+        position = self.prompt_length + len(self.scores)
+        self.scores.append(value)
+        self.is_greedy &= self.token_ids[position] == greedy_token
+        if position == self.max_length - 1:
+            self.finish_reason = "length"
 
     def logprobs_at(
         self, position: int, value: float, rank: int, top_ids: list[int], top_values: list[float]

@@ -60,8 +60,9 @@ class CompileCache:
         digest, payload = content[:32], content[32:]
         if hashlib.sha256(payload).digest() != digest:
             return None
+        code, in_tree, out_tree = pickle.loads(payload)
         return serialize_executable.deserialize_and_load(
-            *pickle.loads(payload), backend=self._device.client, execution_devices=[self._device]
+            code, in_tree, out_tree, self._device.client, [self._device]
         )
 
     def store(self, description: str, compiled: jax.stages.Compiled) -> None:

@@ -1,7 +1,7 @@
 """Pads a scheduled step to its bucket and launches its programs, without waiting for any of them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -93,7 +93,7 @@ class Runner:
     def warm_up(self) -> Iterator[float]:
         """Compile every program, then run each once on padding alone. Yields the share that is done."""
         layout, empty = self._layout, Step()
-        calls = [
+        calls: list[Callable[[Runner], object]] = [
             partial(Runner._run_model, step=empty, rows=n, decode_only=True) for n in layout.decode_buckets
         ]
         calls += [
@@ -130,7 +130,7 @@ class Runner:
         batch = np.zeros(1 + 3 * min(rows, self._layout.table_rows), np.int32)
         batch[0] = step.decodes
         chunks = [(chunk.request.seat, chunk.row, chunk.count) for chunk in step.chunks]
-        batch[1:].reshape(3, -1).T[: len(chunks)] = np.reshape(chunks, (-1, 3))
+        batch[1:].reshape(3, -1).T[: len(chunks)] = np.array(chunks, np.int32).reshape(-1, 3)
         computed, x, residual, context, targets = self._run(
             ("begin", *bucket, self._layout.limits.page_size),
             partial(forward.begin, rows=rows, decode_only=decode_only),
@@ -150,8 +150,18 @@ class Runner:
             caches += updated
         self.caches = caches
 
-        args = self._states, x, residual, self._weights(parts.norm_names), context.live, targets
-        self._states = self._run(("finish", rows), forward.finish, *args, donate=(0,))
+        norm = self._weights(parts.norm_names)
+        self._states = self._run(
+            ("finish", rows),
+            forward.finish,
+            self._states,
+            x,
+            residual,
+            norm,
+            context.live,
+            targets,
+            donate=(0,),
+        )
 
     def _layers_per_program(self, decode_only: bool) -> int:
         """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""

@@ -81,6 +81,7 @@ def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarra
     runs = [np.array(grown, np.int32).reshape(-1, 3).T]
     for chunk in step.admitted:
         request = chunk.request
+        assert request.seat is not None
         values = {0: [chunk.position], tokens: request.token_ids, pages: request.pages}
         values |= {options + column: run for column, run in _options(request, vocab_size).items()}
         for start, run in values.items():
@@ -115,7 +116,7 @@ def _options(request: Request, vocab_size: int) -> dict[int, np.ndarray]:
     scalars = np.empty(Option.BIAS_IDS, np.int32)
     scalars.view(np.uint32)[list(integers)] = list(integers.values())
     scalars.view(np.float32)[list(floats)] = list(floats.values())
-    runs = {0: scalars}
+    runs: dict[int, np.ndarray] = {0: scalars}
     if bias:
         runs[Option.BIAS_IDS] = np.array(list(bias))
         runs[Option.BIAS_VALUES] = np.array(list(bias.values()), np.float32).view(np.int32)

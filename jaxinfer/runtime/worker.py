@@ -4,6 +4,7 @@ A caller's mesh, trace and settings are local to the caller's thread, so they do
 does Ctrl-C, so a step is never torn. Calls from several threads simply queue.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,23 +14,24 @@ import jax
 
 T = TypeVar("T")
 
-_pinned = ExitStack()  # never closed: the settings below last as long as their thread
+_thread_state = threading.local()
 
 
 def _pin_settings() -> None:
-    """Override, for this thread alone, what the host program may have set for all threads."""
-    for setting, value in (
-        (jax.enable_x64, False),
-        (jax.default_matmul_precision, None),
-        (jax.numpy_rank_promotion, "allow"),
-        (jax.numpy_dtype_promotion, "standard"),
-        (jax.threefry_partitionable, True),
-        (jax.disable_jit, False),
-        (jax.debug_nans, False),
-        (jax.debug_infs, False),
-        (jax.transfer_guard, "allow"),
+    """Override, for this thread alone and for its whole life, what the host program set for all threads."""
+    _thread_state.settings = settings = ExitStack()
+    for setting in (
+        jax.enable_x64(False),
+        jax.default_matmul_precision(None),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.threefry_partitionable(True),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
     ):
-        _pinned.enter_context(setting(value))
+        settings.enter_context(setting)
 
 
 class Worker:

@@ -12,9 +12,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_engine_flags(parser)
     args = parser.parse_args(argv)
     options = engine_options(args)
-    from jaxinfer.verify.disturbances import check_contract
+    from jaxinfer.verify.disturbances import Row, check_contract
 
-    rows = []
+    rows: list[Row] = []
     for row in check_contract(args.model, options):
         if not rows:
             print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence")

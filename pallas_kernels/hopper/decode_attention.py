@@ -84,7 +84,7 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
             return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            head, row, sequence, begin, last, _ = read(lap)
+            head, row, sequence, begin, last, _target = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
             plgpu.copy_gmem_to_smem(
                 q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1]

@@ -70,7 +70,7 @@ def prefill_attention(
                 yield gmem.at[rows, pack * packed + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            pack, sequence, row_group, _, last = read(lap)
+            pack, sequence, row_group, _first, last = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
             for token in range(0, CONSUMERS * tokens, ROW_GROUP):
                 group = jnp.minimum(row_group + token // ROW_GROUP, len(q) // ROW_GROUP - 1)

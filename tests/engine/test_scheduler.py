@@ -131,7 +131,9 @@ def check_result(request, given):
         expected.append(next_token(expected))
     assert list(request.token_ids) == expected
     # The fake device reports each token's position as its logprob, so each must come once, in order.
-    assert values(request.output_logprobs) == list(range(request.prompt_length, len(expected)))
+    assert values(request.output_logprobs) + request.scores == list(
+        range(request.prompt_length, len(expected))
+    )
     prompt_positions = range(1, len(given)) if request.params.prompt_logprobs is not None else []
     assert values(request.prompt_logprobs) == list(prompt_positions)
 
