@@ -63,8 +63,8 @@ class Core:
         memory = usable_bytes(device, options.gpu_memory_utilization)
         self.layout = layout = plan_layout(options, config, dtype, backend, device.platform == "cpu", memory)
         logger.info(
-            f"{backend.name} backend on {device.device_kind} in {dtype}, with {layout.limits.pages} KV blocks "
-            f"of {layout.limits.page_size} tokens and max_model_len={layout.max_length}"
+            f"{backend.name} backend on {device.device_kind} in {dtype}, with {layout.limits.pages} "
+            f"KV blocks of {layout.limits.page_size} tokens and max_model_len={layout.max_length}"
         )
 
         tokenizer = _load_tokenizer(model, options)

@@ -1,4 +1,4 @@
-"""Time jaxinfer and `transformers.generate` on the CPU in one run, and print one JSON line for each batch size.
+"""Time jaxinfer and `transformers.generate` on the CPU in one run: a JSON line for each batch size.
 
 A figure is output tokens per second over a whole call, prefill included: the best of three runs.
 """

@@ -32,6 +32,8 @@ RUNS: dict[str, dict[str, Any]] = {
     "hf-16": {"dtype": "bfloat16", "batch_size": 16},
     "jaxinfer-float32": {"dtype": "float32"},
     "hf-float32": {"dtype": "float32"},
+    # PyTorch's float32 log-softmax has an error that adds up over a long continuation.
+    "hf-float32-softmax64": {"dtype": "float32", "softmax_dtype": "float64"},
 }
 COMPARISONS = [("jaxinfer-64", "jaxinfer-1"), ("jaxinfer-64", "jaxinfer-small-pool"), ("hf-1", "hf-16")]
 Run = dict[str, Any]
@@ -55,7 +57,7 @@ def task_config(args: argparse.Namespace, scoring: bool) -> dict[str, Any]:
 
 
 def evaluate(name: str, args: argparse.Namespace) -> Run:
-    tasks = TaskManager(include_defaults=False).load([task_config(args, scoring=name.endswith("float32"))])
+    tasks = TaskManager(include_defaults=False).load([task_config(args, scoring="float32" in name)])
     engine = get_model(name.partition("-")[0])
     model = engine(args.model, max_length=MAX_LENGTH, device=args.device, **RUNS[name])
     results = lm_eval.evaluate(model, tasks, bootstrap_iters=0, log_samples=True)
@@ -81,10 +83,11 @@ def report(runs: dict[str, Run]) -> None:
             )
             logs = "are identical" if runs[first]["samples"] == runs[second]["samples"] else "differ"
             print(f"{first} and {second}: {texts} texts and {numbers} numbers changed, logged samples {logs}")
-    if "jaxinfer-float32" in runs and "hf-float32" in runs:
-        ours, theirs = (column(runs[f"{e}-float32"], "filtered_resps", "none") for e in ("jaxinfer", "hf"))
-        gap = max(abs(a[0][0] - b[0][0]) for a, b in zip(ours, theirs, strict=True))
-        print(f"float32: {len(ours)} log-likelihoods differ by at most {gap:.2e}")
+    for name in ("hf-float32", "hf-float32-softmax64"):
+        if "jaxinfer-float32" in runs and name in runs:
+            ours, theirs = (column(runs[key], "filtered_resps", "none") for key in ("jaxinfer-float32", name))
+            gap = max(abs(a[0][0] - b[0][0]) for a, b in zip(ours, theirs, strict=True))
+            print(f"jaxinfer-float32 and {name}: {len(ours)} log-likelihoods differ by at most {gap:.1e}")
 
 
 def main() -> None:
@@ -94,7 +97,7 @@ def main() -> None:
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--questions", type=int, default=50)
-    parser.add_argument("--max-gen-toks", type=int, default=128)
+    parser.add_argument("--max-gen-toks", type=int, default=64)
     parser.add_argument("--device", default="cpu", help="for transformers")
     args = parser.parse_args()
 

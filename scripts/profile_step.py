@@ -55,9 +55,8 @@ def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
     print(f"{'kernel':48}{'calls':>7}{'us each':>9}{'idle before':>12}{'us in all':>11}")
     for label in sorted(busy, key=lambda label: -busy[label] - idle[label]):
         count, total = calls[label], (busy[label] + idle[label]) / steps
-        print(
-            f"{label[:47]:48}{count / steps:7.1f}{busy[label] / count:9.1f}{idle[label] / count:12.1f}{total:11.0f}"
-        )
+        each = f"{busy[label] / count:9.1f}{idle[label] / count:12.1f}"
+        print(f"{label[:47]:48}{count / steps:7.1f}{each}{total:11.0f}")
 
 
 def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling: Any) -> None:

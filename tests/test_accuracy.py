@@ -72,10 +72,10 @@ def test_a_shape_that_nothing_divides(tmp_path):
 
 
 TEXT = (
-    "The lighthouse keeper climbed the stairs twice a night, once at dusk and once before dawn. He trimmed the "
-    "wick, wound the clockwork that turned the lens, and wrote the weather in a ledger: wind from the north-west, "
-    "12 knots, rain. In 1931 the lamp was electrified, and the ledger grew shorter. To find the mean of a list in "
-    "Python, write sum(values) / len(values). What is the capital of France? The capital of France is Paris."
+    "The lighthouse keeper climbed the stairs twice a night, once at dusk and once before dawn. He trimmed "
+    "the wick, wound the clockwork that turned the lens, and wrote the weather in a ledger: wind from the "
+    "north-west, 12 knots, rain. In 1931 the lamp was electrified, and the ledger grew shorter. To find the "
+    "mean of a list in Python, write sum(values) / len(values). What is the capital of France? It is Paris."
 )
 
 

@@ -4,7 +4,6 @@ A caller's mesh, trace and settings are local to the caller's thread, so they do
 does Ctrl-C, so a step is never torn. Calls from several threads simply queue.
 """
 
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,12 +13,11 @@ import jax
 
 T = TypeVar("T")
 
-_thread_state = threading.local()
+_pinned = ExitStack()  # never closed, so each setting lasts as long as its thread
 
 
 def _pin_settings() -> None:
-    """Override, for this thread alone and for its whole life, what the host program set for all threads."""
-    _thread_state.settings = settings = ExitStack()
+    """Override, for this thread alone, what the host program set for all threads."""
     for setting in (
         jax.enable_x64(False),
         jax.default_matmul_precision(None),
@@ -31,7 +29,7 @@ def _pin_settings() -> None:
         jax.debug_infs(False),
         jax.transfer_guard("allow"),
     ):
-        settings.enter_context(setting)
+        _pinned.enter_context(setting)
 
 
 class Worker:

@@ -27,9 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("FAILED: the contract does not hold here.")
         return 1
     if not all(row.occurred for row in rows):
-        print(
-            "NOT PROVEN: these options rule a disturbance out. Leave the batch and pool sizes at their defaults."
-        )
+        print("NOT PROVEN: these options rule a disturbance out. Use the default batch and pool sizes.")
         return 1
     print("PASSED: every disturbance occurred, and no bit moved.")
     return 0

@@ -20,7 +20,7 @@ def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def to_panels(weight: jax.Array) -> jax.Array:
-    """`[out, in]` as `[out / PANEL, in, PANEL]`, which spares a CPU most of the repacking it does in each step.
+    """`[out, in]` as `[out / PANEL, in, PANEL]`, which spares a CPU repacking it in every step.
 
     Only for bfloat16: in float32 that layout changes its order of summation with the number of rows.
     """
