@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, NoReturn
 
-from jaxinfer.config import _ONLY_NEUTRAL, NO_OPS, EngineOptions
+from jaxinfer.config import NO_OPS, ONLY_NEUTRAL, EngineOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_VLLM_ONLY = (*NO_OPS, *_ONLY_NEUTRAL)
+_VLLM_ONLY = (*NO_OPS, *ONLY_NEUTRAL)
 
 
 def flag_name(option: str) -> str:

@@ -84,6 +84,7 @@ def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
 NO_OPS = (
     "async_scheduling",
     "compilation_config",
+    "cpu_offload_gb",
     "disable_async_output_proc",
     "disable_cascade_attn",
     "disable_custom_all_reduce",
@@ -93,15 +94,15 @@ NO_OPS = (
     "enable_sleep_mode",
     "enforce_eager",
     "max_seq_len_to_capture",
+    "priority",
     "swap_space",
     "trust_remote_code",
     "use_tqdm_on_load",
 )
 
 # vLLM's options that we lack, each with the values besides None that ask for nothing.
-_ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
+ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("auto", "string"),
-    "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "decode_context_parallel_size": (1,),
     "device": ("auto",),
@@ -115,7 +116,6 @@ _ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
     "mm_processor_kwargs": ({},),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
-    "priority": (),
     "quantization": (),
     "runner": ("auto", "generate"),
     "speculative_config": (),
@@ -130,9 +130,9 @@ def check_harmless(name: str, value: Any, own_options: list[str]) -> None:
     """Let one of vLLM's options pass if ignoring it changes nothing, and refuse any other by name."""
     if name in NO_OPS:
         return
-    if name not in _ONLY_NEUTRAL:
+    if name not in ONLY_NEUTRAL:
         close = difflib.get_close_matches(name, own_options, n=1)
         cure = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(own_options)}."
         raise ValueError(f"Unknown option {name!r}. {cure}")
-    if value is not None and plain(value) not in _ONLY_NEUTRAL[name]:
+    if value is not None and plain(value) not in ONLY_NEUTRAL[name]:
         raise ValueError(f"jaxinfer does not support this value of {name}. Leave {name} unset.")

@@ -121,7 +121,7 @@ class Core:
             seed = derive_seed(self.options.seed, job.number) if seed is None else seed
             for index, sample in enumerate(job.samples):
                 sample.seed = seed + index
-            self.engine.add(sample for sample in job.samples if not sample.finish_reason)
+            self.engine.add(sample for sample in job.samples if not sample.done)
 
     def abort(self, jobs: Sequence[Job]) -> None:
         self.engine.abort(sample for job in jobs for sample in job.samples)

@@ -70,8 +70,7 @@ class Intake:
         request = Request(
             ids, start, len(ids), params, unscored=range(start, len(ids)), **self._rules(params)
         )
-        if not request.unscored:
-            request.finish_reason = "length"
+        request.done = not request.unscored
         return Job(None, [request])
 
     def _token_ids(self, name: str, prompt: Prompt, most: int, add_special_tokens: bool) -> array:

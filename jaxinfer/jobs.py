@@ -38,7 +38,7 @@ class Job:
         for sample in self.samples:
             if sample.error:
                 raise sample.error
-            if not sample.finish_reason:
+            if not sample.done:
                 return False
         return True
 

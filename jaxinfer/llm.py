@@ -128,7 +128,15 @@ class LLM:
 
     def update_weights(self, source: str | os.PathLike | Mapping[Any, Any]) -> None:
         """Copy in the weights of a checkpoint, or of a mapping from Hugging Face names to arrays."""
-        self._call(self._core.update_weights, self._call(checked_tensors, source, self._core.config))
+        tensors = self._call(checked_tensors, source, self._core.config)
+        swap = self._client.worker.start(self._core.update_weights, tensors)
+        try:
+            swap.result()
+        except KeyboardInterrupt as interrupt:
+            if not swap.cancel():  # stopping half way would leave a mixture of two models
+                swap.result()
+                interrupt.add_note("The swap had begun, so it was finished: the new weights are serving.")
+            raise
 
     def sleep(self, level: int = 1) -> None:
         """Release the KV pool. At level 2, also move the weights to host memory."""

@@ -58,8 +58,8 @@ def _as_array(name: str, value: Any) -> np.ndarray | jax.Array:
         value = jnp.from_dlpack(value.detach().contiguous())
     if isinstance(value, jax.core.Tracer) or not isinstance(value, np.ndarray | jax.Array):
         raise ValueError(f"{name} is a {type(value).__name__}. Give a concrete NumPy, JAX or PyTorch array.")
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise ValueError(f"{name} is {value.dtype}. Give floating-point weights.")
+    if not (jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.isnative and value.dtype.itemsize <= 8):
+        raise ValueError(f"{name} is {value.dtype}. Give floats of at most 64 bits, in native byte order.")
     if isinstance(value, jax.Array) and value.is_deleted():
         raise ValueError(f"{name} was deleted, probably by donation. Give the array that replaced it.")
     if isinstance(value, jax.Array) and not value.is_fully_addressable:

@@ -2,9 +2,19 @@
 
 from typing import Any
 
+import jax
+
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_allow_excess_precision": False}
+    options: dict[str, Any] = {
+        "xla_allow_excess_precision": False,
+        # XLA's defaults, which the host program's JAX settings could otherwise change.
+        "xla_backend_optimization_level": 3,
+        "xla_llvm_disable_expensive_passes": False,
+        "optimization_level": 0,
+    }
+    if jax.__version_info__ < (0, 11):
+        options["exec_time_optimization_effort"] = 0.0
     if platform == "cpu":
         return options | {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False}
     return options | {

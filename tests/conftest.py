@@ -1,4 +1,6 @@
 import os
+import signal
+import threading
 
 import pytest
 
@@ -42,3 +44,10 @@ def llm(tiny_model):
     from tests.helpers import small_llm
 
     return small_llm(tiny_model)
+
+
+@pytest.fixture
+def press_ctrl_c():
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)

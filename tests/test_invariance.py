@@ -152,6 +152,8 @@ def test_a_new_process_with_a_cold_cache_fewer_cores_and_other_jax_settings(base
         "JAX_DEFAULT_MATMUL_PRECISION": "bfloat16",
         "JAX_NUMPY_RANK_PROMOTION": "raise",
         "JAX_NUMPY_DTYPE_PROMOTION": "strict",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_OPTIMIZATION_LEVEL": "O0",
         "JAX_DEBUG_NANS": "1",
         "JAX_TRANSFER_GUARD": "disallow",
     }

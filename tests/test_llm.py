@@ -2,8 +2,8 @@
 
 import gc
 import json
+import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -305,8 +305,36 @@ def test_a_damaged_or_unwritable_compile_cache_costs_only_time(tmp_path, monkeyp
     assert [hits(tmp_path), hits(tmp_path), hits(entry / "under a file")] == [0, 1, 0]
 
 
+def test_jaxs_own_compile_cache_does_not_spoil_ours(tmp_path):
+    script = """
+import jax, numpy as np
+from jaxinfer.engine.stats import Stats
+from jaxinfer.runtime.programs import Programs
+assert Programs(jax.devices()[0], "", Stats()).run(("f",), lambda x: 2 * x + 1, np.int32(4)) == 9
+"""
+    theirs = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    ours = {"JAXINFER_CACHE_DIR": str(tmp_path / "ours")}
+    for settings in (theirs | {"JAXINFER_CACHE_DIR": ""}, theirs | ours, ours):
+        subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
+    assert all(any(folder.iterdir()) for folder in (tmp_path / "jax", tmp_path / "ours"))
+
+
+def test_a_job_is_not_finished_until_its_last_token_is_fully_recorded(llm, monkeypatch):
+    from jaxinfer.engine.request import Request
+
+    job, logprobs_at, seen = llm._core.intake.generation(PROMPT, params()), Request.logprobs_at, []
+    monkeypatch.setattr(
+        Request, "logprobs_at", lambda *args: (seen.append(job.finished), logprobs_at(*args))[1]
+    )
+    llm._run([job], type(job).output, use_tqdm=False)
+    assert seen == [False] * 12  # what another thread could have seen
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
-def test_the_llm_works_as_before_after_ctrl_c_or_a_failed_step(llm, monkeypatch, failure):
+def test_the_llm_works_as_before_after_ctrl_c_or_a_failed_step(llm, monkeypatch, failure, press_ctrl_c):
     prompts, runner = [random_ids(i, 300) for i in range(3)], llm._core.runner
     expected, launch, steps = bits(generate(llm, prompts)), runner.launch, iter(range(10**6))
     llm.reset_prefix_cache()
@@ -315,14 +343,12 @@ def test_the_llm_works_as_before_after_ctrl_c_or_a_failed_step(llm, monkeypatch,
         if next(steps) == 2:
             if failure is RuntimeError:
                 raise RuntimeError
-            signal.raise_signal(signal.SIGINT)
+            press_ctrl_c()
         return launch(step)
 
     monkeypatch.setattr(runner, "launch", interrupted)
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with pytest.raises(failure):
         generate(llm, prompts, params(max_tokens=900))
-    signal.signal(signal.SIGINT, handler)
     generated = llm.stats.generated_tokens
     assert bits(generate(llm, prompts)) == expected
     assert llm.stats.generated_tokens - generated == 3 * 12  # the interrupted requests are gone

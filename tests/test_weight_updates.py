@@ -98,6 +98,7 @@ def deleted(array):
         (lambda good: good | {"extra.weight": good[NORM]}, "unknown .extra"),
         (lambda good: good | {LAST: good[LAST].T}, "misshapen"),
         (lambda good: good | {LAST: good[LAST].astype(np.int8)}, "lm_head.weight is int8"),
+        (lambda good: good | {LAST: good[LAST].astype(">f4")}, "native byte order"),
         (lambda good: good | {LAST: None}, "lm_head.weight is a NoneType"),
         (lambda good: good | {LAST: deleted(good[LAST])}, "was deleted"),
         (lambda good: list(good.values()), "a checkpoint or a mapping"),
@@ -109,6 +110,16 @@ def test_a_bad_source_leaves_the_old_weights_serving(llm, trained, spoil, messag
     with pytest.raises(ValueError, match=message):
         llm.update_weights(spoil(tensors(trained[0])))
     assert identity(llm) == before
+
+
+def test_ctrl_c_in_mid_swap_leaves_one_whole_model(tiny_model, trained, monkeypatch, press_ctrl_c):
+    llm = small_llm(tiny_model)
+    weights = llm._core.runner.weights
+    put = weights._put
+    monkeypatch.setattr(weights, "_put", lambda name, x: (name == NORM and press_ctrl_c(), put(name, x)))
+    with pytest.raises(KeyboardInterrupt, match="the new weights are serving"):
+        llm.update_weights(trained[0])
+    assert identity(llm) == trained[1]
 
 
 def test_a_checkpoint_of_another_model_is_refused(llm, tmp_path):

@@ -66,13 +66,12 @@ class Engine:
 
     def _record(self, readout: Readout) -> None:
         tokens = [] if readout.tokens is None else np.asarray(readout.tokens).tolist()
-        reports = list(zip(*(np.asarray(field).tolist() for field in readout.report or ()), strict=True))
+        values, ranks, top_ids, top_values = map(np.asarray, readout.report or [()] * 4)
+        values, ranks = values.tolist(), ranks.tolist()
 
         def log(request: Request, row: int, logprobs: list, start: int, top: int) -> None:
-            value, rank, top_ids, top_values = reports[row]
-            logprobs.append(
-                request.logprobs_at(start + len(logprobs), value, rank, top_ids[:top], top_values)
-            )
+            best = top_ids[row, :top].tolist(), top_values[row, :top].tolist()
+            logprobs.append(request.logprobs_at(start + len(logprobs), values[row], ranks[row], *best))
 
         for row, request in enumerate(readout.requests):
             if request.finish_reason:  # it ended while this step was in flight
@@ -86,10 +85,11 @@ class Engine:
             elif readout.purpose is Purpose.SCORE_PROMPT:
                 log(request, row, request.prompt_logprobs, 1, request.params.prompt_logprobs or 0)
             else:
-                request.add_score(reports[row][0], greedy_token=tokens[row])
+                request.add_score(values[row], greedy_token=tokens[row])
             if request.finish_reason:
                 self._retire(request)
 
     def _retire(self, request: Request) -> None:
         self.unfinished.remove(request)
         self.scheduler.remove(request)
+        request.done = True

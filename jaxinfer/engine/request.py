@@ -41,6 +41,7 @@ class Request:
     is_greedy: bool = True  # whether every scored output token was the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    done: bool = False  # set last, so that other threads see only whole results
     error: BaseException | None = None
 
     @property

@@ -66,7 +66,8 @@ class CompileCache:
         )
 
     def store(self, description: str, compiled: jax.stages.Compiled) -> None:
-        if not (path := self._path(description)):
+        # With JAX's own cache on, this may have come from there, and would not survive a second serialising.
+        if jax.config.jax_compilation_cache_dir or not (path := self._path(description)):  # type: ignore[attr-defined]
             return
         payload = pickle.dumps(serialize_executable.serialize(compiled))
         try:

@@ -19,7 +19,7 @@ from jaxinfer.runtime.programs import Run
 from jaxinfer.runtime.seats import Seats
 
 SHORT_HISTORY = 4096
-FEW_LOGPROBS = 20
+TOP_BUCKETS = (1, 20, 128, 1024)
 
 
 class Stage(IntFlag):
@@ -45,7 +45,7 @@ class Sampler:
         self._layout, self._wide = layout, not on_cpu
         self._processed, self._normalise = "processed" in logprobs_mode, "logprobs" in logprobs_mode
         most = max(1, min(layout.max_logprobs, vocab_size))
-        self._tops = tuple(sorted({1, min(FEW_LOGPROBS, most), most}))
+        self._tops = tuple(sorted({min(top, most) for top in (*TOP_BUCKETS, most)}))
         self._histories = tuple(sorted({min(SHORT_HISTORY, layout.table_length), layout.table_length}))
 
     def needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
@@ -73,7 +73,9 @@ class Sampler:
 
     def buckets(self, needs: Needs) -> tuple[int, ...]:
         """The slice heights for such rows. Logits that are only read may come in taller slices."""
-        only_read = needs.purpose is not Purpose.DRAW and not needs.stages
+        only_read = (
+            needs.purpose is not Purpose.DRAW and not needs.stages and (needs.top or 0) <= TOP_BUCKETS[2]
+        )
         return (*self._layout.sample_buckets, *[self._layout.scored_rows] * only_read)
 
     def every_program(self) -> Iterator[tuple[int, Needs]]:
