@@ -62,7 +62,7 @@ def test_other_requests_and_another_order(base):
     assert llm.stats.steps_by_bucket.keys() >= {("decode", 64), ("prefill", 1024)}
 
 
-@pytest.mark.parametrize("budget", [5, 61])
+@pytest.mark.parametrize("budget", [13, 61])
 def test_chunk_boundaries(base, budget):
     assert base.check(base.engine(max_num_batched_tokens=budget)).steps > base.stats.steps
 

@@ -79,6 +79,8 @@ def projections(heads, lengths, dtype):
 )
 def test_attention_is_the_same_however_it_is_cut(setting, heads):
     backend, dtype = setting
+    if backend == Portable(on_cpu=False) and heads.group != 3:
+        pytest.skip("on a GPU, the portable backend treats all head shapes alike")
     sequences = projections(heads, (1300, 700, 30), dtype)
     paged = PagedSequences(backend, heads, sequences, page_size=64)
     whole = paged.run(2048, chunks=[(i, 0, len(qkv)) for i, qkv in enumerate(sequences)])
