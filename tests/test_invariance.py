@@ -80,7 +80,8 @@ def test_prefill_gives_what_decode_gave(base):
 
 @pytest.mark.parametrize(("block_size", "max_model_len"), [(8, 1100), (32, 1035), (64, 2048), (128, 1280)])
 def test_block_size_pool_and_max_model_len(base, block_size, max_model_len):
-    base.check(base.engine(block_size=block_size, max_model_len=max_model_len, max_num_batched_tokens=64))
+    few_buckets = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
+    base.check(base.engine(block_size=block_size, max_model_len=max_model_len, **few_buckets))
 
 
 @pytest.mark.parametrize("caching", [True, False])

@@ -38,13 +38,8 @@ class Runner:
         logprobs_mode: str,
         stats: Stats,
     ) -> None:
-        self._config, self._dtype, self._backend, self._layout, self._stats = (
-            config,
-            dtype,
-            backend,
-            layout,
-            stats,
-        )
+        self._config, self._dtype, self._backend = config, dtype, backend
+        self._layout, self._stats = layout, stats
         page_size = layout.limits.page_size
         self._programs = Programs(device, repr((config, dtype, backend)), stats)
         self._run: Run = self._programs.run

@@ -1,0 +1,94 @@
+"""Start-up decisions, for devices and models that the test machine need not have."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax.numpy as jnp
+import pytest
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.config import EngineOptions
+from jaxinfer.runtime import device as devices
+from jaxinfer.runtime.layout import plan_layout
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.portable import Portable
+
+LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "llama-3.1-8b").config
+BFLOAT16, GB = jnp.dtype("bfloat16"), 10**9
+TOKEN_BYTES = 128 * 1024
+H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132, device_kind="H100")
+A100 = SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="A100")
+CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
+
+
+def layout(memory, on_cpu=False, **options):
+    backend = Portable(True) if on_cpu else Hopper(132)
+    return plan_layout(EngineOptions.parse(options), LLAMA_8B, BFLOAT16, backend, on_cpu, memory)
+
+
+def pool_bytes(layout):
+    return layout.limits.pages * layout.limits.page_size * TOKEN_BYTES
+
+
+def test_a_gpu_pool_takes_what_the_weights_leave():
+    assert 57 * GB < pool_bytes(layout(78 * GB)) < 61 * GB
+    assert layout(78 * GB) == layout(78 * GB + 10**7)  # so the compile cache still hits
+
+
+def test_a_cpu_pool_stays_within_4_gb(caplog):
+    assert pool_bytes(layout(500 * GB, on_cpu=True, max_model_len=2048)) == 2**30
+    assert not caplog.records
+    longest = layout(500 * GB, on_cpu=True)
+    assert 3.9 * GB < pool_bytes(longest) == longest.max_length * TOKEN_BYTES <= 4 * GB
+    assert f"max_model_len is {longest.max_length}" in caplog.text
+
+
+def test_what_does_not_fit_is_refused_with_its_cure():
+    with pytest.raises(ValueError, match=r"16\.1 GB for bfloat16 weights.*Raise gpu_memory_utilization"):
+        layout(16 * GB)
+    with pytest.raises(ValueError, match=r"too few for one request.*lower max_model_len"):
+        layout(24 * GB, max_model_len=131072)
+
+
+@pytest.mark.parametrize(("in_use", "expected"), [(0, 40), (30, 30)])
+def test_the_share_is_of_the_card_and_capped_by_what_jax_has_free(monkeypatch, in_use, expected):
+    monkeypatch.setattr(devices, "_cuda_memory", lambda _: 80 * GB)
+    card = SimpleNamespace(
+        platform="gpu",
+        client=SimpleNamespace(platform_version="cuda 13000"),
+        memory_stats=lambda: {"bytes_limit": 60 * GB, "bytes_in_use": in_use * GB},
+    )
+    assert devices.usable_bytes(card, 0.5) == expected * GB
+
+
+@pytest.mark.parametrize(
+    ("stored", "device", "dtype"),
+    [("float32", CPU, "float32"), ("float32", H100, "bfloat16"), ("float16", CPU, "bfloat16")],
+)
+def test_the_automatic_dtype(caplog, stored, device, dtype):
+    with caplog.at_level(logging.WARNING):
+        assert devices.choose_dtype(EngineOptions(), stored, device) == jnp.dtype(dtype)
+    assert ("rounded to bfloat16" in caplog.text) == (stored == "float16")
+
+
+def test_hopper_is_the_default_where_it_can_run():
+    def chosen(device, dtype=BFLOAT16, **options):
+        return devices.choose_backend(EngineOptions(**options), LLAMA_8B, dtype, device)
+
+    assert chosen(H100) == Hopper(132)
+    assert (
+        chosen(H100, jnp.dtype("float32"))
+        == chosen(H100, backend="portable")
+        == chosen(A100)
+        == Portable(False)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("head_dim", 80), ("hidden_size", 64), ("intermediate_size", 1000)]
+)
+def test_a_shape_that_hopper_cannot_take_is_refused_by_name(name, size):
+    with pytest.raises(ValueError, match=f"{name}.*not {size}.*backend='portable'"):
+        devices.choose_backend(EngineOptions(), replace(LLAMA_8B, **{name: size}), BFLOAT16, H100)
