@@ -135,4 +135,5 @@ def check_harmless(name: str, value: Any, own_options: list[str]) -> None:
         cure = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(own_options)}."
         raise ValueError(f"Unknown option {name!r}. {cure}")
     if value is not None and plain(value) not in ONLY_NEUTRAL[name]:
-        raise ValueError(f"jaxinfer does not support this value of {name}. Leave {name} unset.")
+        shown = "..." if name == "hf_token" else repr(value)  # a secret
+        raise ValueError(f"jaxinfer does not support {name}={shown}. Leave {name} unset.")

@@ -190,7 +190,8 @@ def test_one_bad_request_runs_none_and_harms_nothing(llm, prompt, options, messa
     [
         ({"max_num_seq": 1}, "Did you mean 'max_num_seqs'"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
-        ({"quantization": "awq"}, "quantization"),
+        ({"quantization": "awq"}, "quantization='awq'"),
+        ({"hf_token": "secret"}, r"hf_token=\.\.\."),
         ({"dtype": "float16"}, "dtype must be one of auto, bfloat16, float32"),
         ({"block_size": 24}, "block_size"),
         ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
