@@ -8,7 +8,7 @@ from jax import lax
 
 ROW_TILE = 64
 STABLE_WIDTH = 32  # on a CPU, columns past the last multiple of this are summed in an order that varies
-PANEL = 32 if jax.__version_info__ >= (0, 12) else 64  # the width that XLA's CPU kernels read fastest
+PANEL = 32  # the width that XLA's CPU kernels read without repacking
 
 
 def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -23,8 +23,9 @@ def to_panels(weight: jax.Array) -> jax.Array:
     """`[out, in]` as `[out / PANEL, in, PANEL]`, which spares a CPU repacking it in every step.
 
     Only for bfloat16: in float32 that layout changes its order of summation with the number of rows.
+    Before JAX 0.12 it is slower than the plain one.
     """
-    if weight.dtype != jnp.bfloat16 or len(weight) % PANEL:
+    if weight.dtype != jnp.bfloat16 or len(weight) % PANEL or jax.__version_info__ < (0, 12):
         return weight
     return weight.reshape(-1, PANEL, weight.shape[1]).mT
 
