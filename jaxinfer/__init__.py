@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.inputs import TextPrompt, TokensPrompt
+from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "KVBundle",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

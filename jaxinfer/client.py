@@ -6,10 +6,15 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from jaxinfer._values import as_text, refusal
 from jaxinfer.config import EngineOptions
 from jaxinfer.core import Core
+from jaxinfer.intake import Prompt
 from jaxinfer.jobs import Job
+from jaxinfer.kv_bundle import KVBundle
+from jaxinfer.kv_transfer import Export
 from jaxinfer.runtime.worker import Worker
+from jaxinfer.sampling_params import SamplingParams
 
 
 class Client:
@@ -43,3 +48,35 @@ class Client:
             while not job.finished:
                 self.step()
             yield job
+
+    def export_kv(self, prompt: Prompt, cache_salt: str | None = None) -> KVBundle:
+        export = self.export_job(prompt, cache_salt)
+        with self.running([export]):
+            return self.collect_kv(next(self.finish([export])))
+
+    def export_job(self, prompt: Prompt, cache_salt: str | None = None) -> Export:
+        """Submit it like any job. Even when finished it holds pages, until `collect_kv` or an abort."""
+        job = self.core.intake.generation(
+            prompt, SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        )
+        job.samples[0].keeps_pages, job.samples[0].cache_salt = True, _checked_salt(cache_salt)
+        return Export(job.prompt, job.samples)
+
+    def collect_kv(self, export: Job) -> KVBundle:
+        """The bundle of a finished `export_job`. It drives no step, but others' steps go on meanwhile."""
+        assert isinstance(export, Export) and export.finished
+        while self.worker.call(self.core.read_export, export):
+            pass
+        return export.bundle()
+
+    def import_kv(self, bundle: KVBundle, cache_salt: str | None = None) -> int:
+        """Returns the prompt tokens that are now cached. It drives no step, and hashes on other threads."""
+        if not isinstance(bundle, KVBundle):
+            raise refusal("bundle", "a KVBundle, from export_kv or KVBundle.load", bundle)
+        cache_salt = _checked_salt(cache_salt)
+        bundle.verify()
+        return self.worker.call(self.core.import_kv, bundle, cache_salt)
+
+
+def _checked_salt(cache_salt: str | None) -> str | None:
+    return None if cache_salt is None else as_text("cache_salt", cache_salt)

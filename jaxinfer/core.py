@@ -1,5 +1,6 @@
 """One loaded model and its engine. Every method runs on the worker thread."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,10 @@ from jaxinfer.engine.stats import Stats
 from jaxinfer.fingerprint import fingerprint_of, fingerprint_parts
 from jaxinfer.intake import Intake
 from jaxinfer.jobs import Job, derive_seed
+from jaxinfer.kv_bundle import KVBundle
+from jaxinfer.kv_transfer import Export, check_fingerprint, import_bundle
 from jaxinfer.runtime.device import choose_backend, choose_dtype, open_device, usable_bytes
+from jaxinfer.runtime.kv_pages import KVPages
 from jaxinfer.runtime.layout import plan_layout
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.sampling_params import SamplingParams, sampling_defaults
@@ -58,7 +62,7 @@ class Core:
             sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
         )
         device = open_device(options.gpu_memory_utilization)
-        dtype = choose_dtype(options, checkpoint.stored_dtype, device)
+        self._dtype = dtype = choose_dtype(options, checkpoint.stored_dtype, device)
         backend = choose_backend(options, config, dtype, device)
         memory = usable_bytes(device, options.gpu_memory_utilization)
         self.layout = layout = plan_layout(options, config, dtype, backend, device.platform == "cpu", memory)
@@ -85,6 +89,7 @@ class Core:
         )
         self.fingerprint = ""  # empty while the weights are incomplete
         self._submitted = 0
+        self._exports: set[Export] = set()  # submitted, and not yet read or aborted
 
     def default_sampling_params(self) -> SamplingParams:
         try:
@@ -122,9 +127,35 @@ class Core:
             for index, sample in enumerate(job.samples):
                 sample.seed = seed + index
             self.engine.add(sample for sample in job.samples if not sample.done)
+            if isinstance(job, Export):
+                job.fingerprint_parts = self._plain_fingerprint_parts()
+                self._exports.add(job)
 
     def abort(self, jobs: Sequence[Job]) -> None:
         self.engine.abort(sample for job in jobs for sample in job.samples)
+        self._exports.difference_update(jobs)
+
+    def read_export(self, export: Export) -> bool:
+        """Copies one more slice of a finished export to the host. Returns whether more is left."""
+        if export in self._exports:
+            with _refusing_when_full("A slice of the KV"):
+                if not export.read_slice(self._kv_pages(), self._dtype):
+                    self.abort([export])
+        return export in self._exports
+
+    def import_kv(self, bundle: KVBundle, cache_salt: str | None) -> int:
+        """The caller has verified the bundle. This is one call, so no step, sleep or update comes between."""
+        self.check_ready()
+        check_fingerprint(bundle, self.fingerprint, self._plain_fingerprint_parts())
+        with _refusing_when_full("A slice of the KV"):
+            return import_bundle(bundle, cache_salt, self.engine.scheduler, self._kv_pages(), self._dtype)
+
+    def _kv_pages(self) -> KVPages:
+        return KVPages(self.runner._programs, self.runner.caches)
+
+    def _plain_fingerprint_parts(self) -> dict[str, Any]:
+        """A copy, as a bundle stores them."""
+        return json.loads(json.dumps(self.fingerprint_parts))
 
     def step(self) -> None:
         try:
@@ -133,6 +164,9 @@ class Core:
             # Buffers may have been donated and pages published for work that never ran: start afresh.
             for request in self.engine.unfinished:
                 request.error = error
+            for export in self._exports:
+                export.samples[0].error, export.samples[0].kept_pages = error, []
+            self._exports.clear()
             self._drop_pool()
             self.wake_up()
             raise
@@ -142,6 +176,7 @@ class Core:
         while True:
             self.check_ready()  # another thread may have put us to sleep
             if (done := next(progress, None)) is None:
+                self._kv_pages().warm_up()
                 return
             yield done
 
@@ -150,8 +185,10 @@ class Core:
 
     def _drain(self) -> None:
         """Other threads' requests finish on the weights that they started with."""
-        while self.engine.unfinished:
+        while self.engine.unfinished or self._exports:
             self.step()
+            for export in [export for export in self._exports if export.finished]:
+                self.read_export(export)  # a waiting request may need its pages
 
     def _drop_pool(self) -> None:
         self.engine = Engine(self.runner, self.layout.limits, self.stats)

@@ -14,6 +14,7 @@ from jaxinfer.config import EngineOptions, check_harmless
 from jaxinfer.engine.stats import Stats
 from jaxinfer.inputs import PromptType, parse_prompts
 from jaxinfer.jobs import Job
+from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.outputs import RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.weight_sources import checked_tensors
@@ -118,6 +119,17 @@ class LLM:
             )
         jobs = _for_each(self._core.intake.scoring, starts, ends, self._params(sampling_params, len(ends)))
         return self._run(jobs, Job.score, use_tqdm)
+
+    def export_kv(self, prompt: PromptType) -> KVBundle:
+        """The KV of every position of one prompt, computed unless it is cached."""
+        parsed = parse_prompts(prompt)
+        if len(parsed) != 1:
+            raise refusal("prompt", "one prompt with at least one token", prompt)
+        return self._client.export_kv(parsed[0])
+
+    def import_kv(self, bundle: KVBundle) -> int:
+        """Check a bundle and put its whole pages in the prefix cache. Returns the tokens now cached."""
+        return self._client.import_kv(bundle)
 
     def warm_up(self) -> None:
         """Compile every program now, so that no later request has to."""

@@ -48,9 +48,12 @@ class Engine:
             self.scheduler.add(request)
 
     def abort(self, requests: Iterable[Request]) -> None:
-        for request in self.unfinished.intersection(requests):
-            request.finish_reason = "abort"
-            self._retire(request)
+        """Ends those that have not finished, and frees the pages that any has kept."""
+        for request in requests:
+            if request in self.unfinished:
+                request.finish_reason = "abort"
+                self._retire(request)
+            self.scheduler.release_kept(request)
 
     def step(self) -> None:
         step = self.scheduler.schedule()

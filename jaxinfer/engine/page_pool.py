@@ -6,11 +6,18 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def extend_hashes(hashes: list[bytes], token_ids: array, pages: int, page_size: int) -> None:
+def _root(salt: str | None) -> bytes:
+    # Another hash function than the chain's, so that no salt can stand for a prefix.
+    return bytes(32) if salt is None else hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()
+
+
+def extend_hashes(
+    hashes: list[bytes], token_ids: array, pages: int, page_size: int, salt: str | None
+) -> None:
     """Grow `hashes` to cover `pages` pages. Each covers all the tokens before it too, as its KV does."""
     for page in range(len(hashes), pages):
         tokens = token_ids[page * page_size : (page + 1) * page_size]
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens.tobytes()).digest())
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else _root(salt)) + tokens.tobytes()).digest())
 
 
 class PagePool:
@@ -19,6 +26,7 @@ class PagePool:
         self.free = OrderedDict.fromkeys(range(size))  # next to be reused first; may still be cached
         self.page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
+        self.imported: set[int] = set()  # filled from a bundle, which holds the model's KV and no drafter's
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
@@ -40,6 +48,7 @@ class PagePool:
             page, _ = self.free.popitem(last=False)
             if page in self._hash_by_page:
                 del self.page_by_hash[self._hash_by_page.pop(page)]
+            self.imported.discard(page)
             pages.append(page)
         for page in pages:
             self.holders[page] += 1

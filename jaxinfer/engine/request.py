@@ -25,12 +25,15 @@ class Request:
     tokenizer: Tokenizer | None = None  # None if no text is wanted
     detokenizer: Detokenizer | None = None
     unscored: range = range(0)  # given tokens whose logprobs are wanted and not yet dispatched
+    cache_salt: str | None = None  # only requests with the same salt share pages
+    keeps_pages: bool = False  # once all is computed, its pages move to `kept_pages`
 
     # The scheduler runs a step ahead of the results, so these count work that was dispatched.
     seat: int | None = None
     computed: int = 0
     unread: int = 0  # tokens drawn on the device
     pages: list[int] = field(default_factory=list)
+    kept_pages: list[int] = field(default_factory=list)  # held until the request is aborted
     published_pages: int = 0
     page_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # at first admission

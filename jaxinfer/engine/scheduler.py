@@ -61,6 +61,10 @@ class Scheduler:
         if request.seat is not None:
             self._unseat(request)
 
+    def release_kept(self, request: Request) -> None:
+        self.pool.release(request.kept_pages)
+        request.kept_pages = []
+
     def schedule(self) -> Step:
         for request in [request for request in self.running if not request.uncomputed]:
             self._unseat(request)
@@ -120,7 +124,7 @@ class Scheduler:
         # The rows that predict the next token, and any token still to be scored, must run.
         reusable = (request.unscored.start if request.unscored else known) - 1
         wanted = reusable // size if self.limits.prefix_caching else 0
-        extend_hashes(request.page_hashes, request.token_ids, wanted, size)
+        extend_hashes(request.page_hashes, request.token_ids, wanted, size, request.cache_salt)
         cached = self.pool.lookup(request.page_hashes[:wanted])
         pages = self.pool.acquire(cached, -(-known // size) - len(cached))
         if pages is None:
@@ -140,7 +144,9 @@ class Scheduler:
         """Only tokens that have been read back can name a page."""
         full = min(request.computed, len(request.token_ids)) // self.limits.page_size
         if full > request.published_pages and self.limits.prefix_caching:
-            extend_hashes(request.page_hashes, request.token_ids, full, self.limits.page_size)
+            extend_hashes(
+                request.page_hashes, request.token_ids, full, self.limits.page_size, request.cache_salt
+            )
             for index in range(request.published_pages, full):
                 self.pool.publish(request.pages[index], request.page_hashes[index])
             request.published_pages = full
@@ -148,7 +154,10 @@ class Scheduler:
     def _unseat(self, request: Request) -> None:
         assert request.seat is not None
         self._publish(request)
-        self.pool.release(request.pages)
+        if request.keeps_pages and not request.uncomputed:
+            request.kept_pages = request.pages
+        else:
+            self.pool.release(request.pages)
         self._free_seats.append(request.seat)
         del self.running[request]
         request.seat, request.pages, request.computed = None, [], 0

@@ -1,0 +1,208 @@
+"""A prompt's KV in host memory, with the digests that vouch for it, and its file format."""
+
+import json
+import os
+import reprlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+import xxhash
+from safetensors import SafetensorError
+
+from jaxinfer._values import refusal
+
+T = TypeVar("T")
+
+FORMAT, VERSION = "jaxinfer-kv", "1"
+BLOCK = 64  # positions to a digest, whatever the page size
+_KV_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F32": np.dtype(np.float32)}
+_DTYPES = _KV_DTYPES | {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}
+_TENSORS = ("token_ids", "kv", "block_digests")
+
+
+def bits_of(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
+
+
+@dataclass(frozen=True, eq=False)
+class KVBundle:
+    """The keys and values of every position of one prompt. `LLM.export_kv` makes one."""
+
+    digest: str  # covers all the other fields
+    fingerprint: str
+    fingerprint_parts: dict[str, Any] = field(repr=False)
+    token_ids: np.ndarray = field(repr=False)
+    kv: np.ndarray = field(repr=False)  # [blocks, layers, 2, kv_heads, BLOCK, dim], zero past the prompt
+    block_digests: np.ndarray = field(repr=False)  # [blocks, 16] bytes
+
+    def __post_init__(self) -> None:
+        for name in _TENSORS:
+            getattr(self, name).flags.writeable = False
+
+    @classmethod
+    def seal(
+        cls, token_ids: Sequence[int] | np.ndarray, kv: np.ndarray, fingerprint: str, parts: Mapping[str, Any]
+    ) -> "KVBundle":
+        """Takes `kv` over, and computes its digests."""
+        tokens, parts = np.array(token_ids, np.int32), json.loads(json.dumps(parts))
+        blocks = np.array([list(digest) for digest in _for_each_block(_block_digest, kv)], np.uint8)
+        return cls(
+            _digest(fingerprint, parts, tokens, kv, blocks), fingerprint, dict(parts), tokens, kv, blocks
+        )
+
+    def verify(self, name: str = "The KV bundle") -> None:
+        """Refuses a bundle that is not what was exported, or that no cache may hold."""
+        tokens, kv, digests = self.token_ids, self.kv, self.block_digests
+        blocks = -(-tokens.size // BLOCK)
+        if not (
+            (tokens.ndim, tokens.dtype) == (1, np.int32)
+            and (digests.shape, digests.dtype) == ((blocks, 16), np.uint8)
+            and (kv.ndim, kv.shape[::2]) == (6, (blocks, 2, BLOCK))
+            and kv.dtype in _KV_DTYPES.values()
+            and kv.size
+            and isinstance(self.fingerprint_parts, dict)
+        ):
+            raise _damaged(name, "its tensors have the wrong shapes or types")
+        if _digest(self.fingerprint, self.fingerprint_parts, tokens, kv, digests) != self.digest:
+            raise _damaged(name, "its tokens, fingerprint or block digests do not match its digest")
+        found = _for_each_block(lambda block: (_block_digest(block), _is_finite(block[:, 1])), kv)
+        for index, (digest, finite) in enumerate(found):
+            positions = f"positions {index * BLOCK} to {min(len(tokens), (index + 1) * BLOCK) - 1}"
+            if digest != digests[index].tobytes():
+                raise _damaged(name, f"the KV of {positions} does not match its digest")
+            if not finite:  # it would reach the page's next owner, since zero times NaN is NaN
+                raise _damaged(name, f"the V of {positions} is not finite")
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes a safetensors file, which appears whole or not at all."""
+        target = _as_path(path)
+        partial = target.parent / f".{uuid.uuid4().hex}.partial"
+        try:
+            partial.touch()
+            try:
+                safetensors.numpy.save_file(self._tensors(), partial, self._metadata())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"Cannot write {target} ({error}). Name a file in a writable folder.") from None
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+        return safetensors.numpy.save(self._tensors(), self._metadata())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "KVBundle":
+        """Reads and verifies a saved bundle."""
+        source = _as_path(path)
+        name = str(source)
+        if not source.is_file():
+            raise ValueError(f"{name} is not a file. Name one that KVBundle.save wrote.")
+        with _reading(name), safetensors.safe_open(source, "numpy", backend="pread") as file:
+            metadata = _checked_metadata(name, file.metadata())
+            _check_dtypes(name, {key: file.get_slice(key).get_dtype() for key in file.offset_keys()})
+            tensors = {key: file.get_tensor(key) for key in _TENSORS}
+        return cls._assemble(name, metadata, tensors)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "KVBundle":
+        """Like `load`, for a file's contents."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise refusal("data", "bytes", data)
+        name, data = "The KV bundle", bytes(data)
+        with _reading(name):
+            stored = dict(safetensors.deserialize(data))  # which checks the header, but drops its metadata
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        metadata = _checked_metadata(name, header.get("__metadata__"))
+        _check_dtypes(name, {key: tensor["dtype"] for key, tensor in stored.items()})
+        tensors = {k: np.ndarray(t["shape"], _DTYPES[t["dtype"]], t["data"]) for k, t in stored.items()}
+        return cls._assemble(name, metadata, tensors)
+
+    @classmethod
+    def _assemble(cls, name: str, metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> "KVBundle":
+        try:
+            parts = json.loads(metadata["fingerprint_parts"])
+            bundle = cls(metadata["digest"], metadata["fingerprint"], parts, **tensors)
+        except (KeyError, ValueError, RecursionError):
+            raise _damaged(name, "its digest or fingerprint is unreadable") from None
+        bundle.verify(name)
+        return bundle
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        return {name: np.ascontiguousarray(getattr(self, name)) for name in _TENSORS}
+
+    def _metadata(self) -> dict[str, str]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "digest": self.digest,
+            "fingerprint": self.fingerprint,
+            "fingerprint_parts": json.dumps(self.fingerprint_parts, sort_keys=True),
+        }
+
+
+def _for_each_block(function: Callable[[np.ndarray], T], kv: np.ndarray) -> list[T]:
+    # xxhash and NumPy both release the GIL.
+    with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxinfer-digest") as threads:
+        return list(threads.map(function, kv))
+
+
+def _block_digest(block: np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(bits_of(block)).data)
+
+
+def _digest(fingerprint: str, parts: Any, tokens: np.ndarray, kv: np.ndarray, blocks: np.ndarray) -> str:
+    description = json.dumps([fingerprint, parts, len(tokens), kv.dtype.name, kv.shape], sort_keys=True)
+    return xxhash.xxh3_128_hexdigest(description.encode() + tokens.tobytes() + blocks.tobytes())
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    """Infinities and NaNs are the largest bit patterns of each sign. Integer maxima need no copy."""
+    infinity, minus_infinity = bits_of(np.array([np.inf, -np.inf], values.dtype))
+    return bool(
+        values.view(f"i{values.itemsize}").max() < infinity and bits_of(values).max() < minus_infinity
+    )
+
+
+def _as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise refusal("path", "a string or a Path", path)
+    return Path(path)
+
+
+def _damaged(name: str, fault: str) -> ValueError:
+    return ValueError(f"{name} is truncated or damaged: {fault}. Copy or export it again.")
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise _damaged(name, str(error)) from None
+    except OSError as error:
+        raise ValueError(f"Cannot read {name} ({error}). Check its permissions.") from None
+
+
+def _checked_metadata(name: str, metadata: dict[str, str] | None) -> dict[str, str]:
+    if not metadata or metadata.get("format") != FORMAT:
+        raise ValueError(f"{name} is not in the format {FORMAT}. Give what KVBundle.save wrote.")
+    if (version := metadata.get("version")) != VERSION:
+        raise ValueError(
+            f"{name} has format version {reprlib.repr(version)}, and this jaxinfer reads version {VERSION}. "
+            "Upgrade jaxinfer, or export it again."
+        )
+    return metadata
+
+
+def _check_dtypes(name: str, dtypes: Mapping[str, str]) -> None:
+    if dtypes.keys() != set(_TENSORS) or not _DTYPES.keys() >= set(dtypes.values()):
+        raise _damaged(name, "its tensors have the wrong names or types")
