@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.runtime import environment
 
 NUMERICS_VERSION = 1  # raise it with any change to a rounding, a summation order or the noise
@@ -28,7 +28,7 @@ def fingerprint_parts(
     text_versions = {name: importlib.metadata.version(name) for name in ("tokenizers", "transformers")}
     return {
         "weights": weights,
-        "config": dataclasses.asdict(config),
+        "config": config_part(config),
         "tokenizer": tokenizer,
         "generation": generation,
         "dtype": dtype,
@@ -39,6 +39,22 @@ def fingerprint_parts(
         "xla_flags": environment.xla_flags(device),
         "numerics": NUMERICS_VERSION,
     }
+
+
+def config_part(config: ModelConfig) -> dict[str, Any]:
+    """Leaves out the features that a model does not use, so that adding one changes no old fingerprint."""
+    part = dataclasses.asdict(config)
+    _drop_defaults(part, config, ("head_scheme", "qkv_bias", "o_bias", "mlp_bias", "qk_norm"))
+    _drop_defaults(part["rope"], config.rope, ("beta_fast", "beta_slow", "truncate", "attention_factor"))
+    if set(config.layers) == {LayerConfig()}:
+        del part["layers"]
+    return part
+
+
+def _drop_defaults(part: dict[str, Any], settings: Any, optional: tuple[str, ...]) -> None:
+    for field in dataclasses.fields(settings):
+        if field.name in optional and part[field.name] == field.default:
+            del part[field.name]
 
 
 def fingerprint_of(parts: dict[str, Any]) -> str:

@@ -1,12 +1,13 @@
 """The weights of a Hugging Face checkpoint: one safetensors file, or shards with an index."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
+import ml_dtypes  # also gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -16,6 +17,7 @@ from jaxinfer.checkpoint.tensors import StoredTensor
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_DTYPES |= {"I8": "int8", "F8_E4M3": "float8_e4m3fn"}
 
 
 def stored_tensors(source: Source) -> dict[str, StoredTensor]:
@@ -61,4 +63,15 @@ def _open(path: Path) -> Iterator[Any]:
 
 def _read(path: Path, name: str) -> np.ndarray:
     with _open(path) as file:
-        return file.get_tensor(name)
+        return (
+            _read_fp8(path, name) if file.get_slice(name).get_dtype() == "F8_E4M3" else file.get_tensor(name)
+        )
+
+
+def _read_fp8(path: Path, name: str) -> np.ndarray:
+    """safetensors has checked the header, but gives FP8 only to PyTorch, or with the whole file in memory."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        values = np.fromfile(file, np.uint8, end - start, offset=start)
+    return values.view(ml_dtypes.float8_e4m3fn).reshape(entry["shape"])

@@ -1,5 +1,6 @@
 """Checking stored tensors against a config, and reading them one at a time, whatever their format."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.models.config import EMBEDDING, HEAD, ModelConfig
+from jaxinfer.models.quantization import STORED_DTYPES, Scheme
 
-_FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
+FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_SCALES = (".weight_scale", ".input_scale")
+_ZERO_POINTS = (".weight_zero_point", ".input_zero_point")
 _FAULTS_SHOWN = 6
 
 
@@ -17,6 +21,11 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
+
+    def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
+        if shape == self.shape:
+            return self
+        return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
@@ -39,16 +48,18 @@ class LazyTensors(Mapping[str, np.ndarray]):
 
 
 def select_tensors(config: ModelConfig, stored: Mapping[str, StoredTensor], source: str) -> LazyTensors:
-    """Exactly the tensors that `config` needs, once all of them have been checked."""
+    """Exactly the tensors of `config.tensor_shapes()`, in those shapes, once all have been checked."""
+    shapes, schemes = config.tensor_shapes(), config.schemes()
     names, faults = _match(config, {name: tensor.shape for name, tensor in stored.items()})
-    faults[f"not {'/'.join(_FLOAT_DTYPES)}"] = [
-        f"{name} is {stored[name].dtype}"
-        for name in names.values()
-        if stored[name].dtype not in _FLOAT_DTYPES
-    ]
+    for name, found in names.items():
+        if stored[found].dtype not in (dtypes := _dtypes(name, schemes)):
+            faults.setdefault(f"not {'/'.join(dtypes)}", []).append(f"{found} is {stored[found].dtype}")
     _refuse(faults, source)
+    tensors = LazyTensors({name: stored[found].reshaped(shapes[name]) for name, found in names.items()})
+    spare = [name for name in _spare_zero_points(config, stored) if not _is_zero(stored[name])]
+    _refuse({"not zero in a symmetric scheme": spare} | _value_faults(tensors), source)
     check_tied_head(config, LazyTensors(stored), source)
-    return LazyTensors({name: stored[stored_name] for name, stored_name in names.items()})
+    return tensors
 
 
 def check_shapes(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]], source: str) -> dict[str, str]:
@@ -87,19 +98,60 @@ def _match(
     if config.tie_word_embeddings and HEAD in shapes:
         names = {EMBEDDING: HEAD} | names
         expected[HEAD] = needed[EMBEDDING]
+    known = {*expected, *_spare_zero_points(config, shapes)}
     return names, {
         "missing": [name for name in needed if name not in names],
         "unknown": [
             str(name)
             for name in shapes
-            if name not in expected and not str(name).endswith("rotary_emb.inv_freq")
+            if name not in known and not str(name).endswith("rotary_emb.inv_freq")
         ],
         "misshapen": [
             f"{name} is {tuple(shapes[name])} instead of {shape}"
             for name, shape in expected.items()
-            if tuple(shapes[name]) != shape
+            if not _fits(name, tuple(shapes[name]), shape)
         ],
     }
+
+
+def _fits(name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Writers differ on whether scales have axes of length 1."""
+    if name.endswith(_SCALES + _ZERO_POINTS):
+        size = math.prod(expected)
+        return found in ((size,), (size, 1)) or (size == 1 and not found)
+    return found == expected
+
+
+def _dtypes(name: str, schemes: Mapping[str, Scheme]) -> tuple[str, ...]:
+    module, _, part = name.rpartition(".")
+    if part == "weight" and module in schemes:
+        return (STORED_DTYPES[schemes[module].dtype],)
+    return ("int8",) if part == "input_zero_point" else FLOAT_DTYPES
+
+
+def _spare_zero_points(config: ModelConfig, stored: Mapping[str, Any]) -> list[str]:
+    """Those that some writers store though the scheme has none."""
+    needed = config.tensor_shapes()
+    names = (module + part for module in config.schemes() for part in _ZERO_POINTS)
+    return [found for name in names if name not in needed and (found := _stored_name(name, stored))]
+
+
+def _is_zero(tensor: StoredTensor) -> bool:
+    readable = tensor.dtype in (*FLOAT_DTYPES, *STORED_DTYPES.values())
+    return readable and not np.asarray(tensor.read()).astype(np.float64).any()
+
+
+def _value_faults(tensors: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
+    """A zero weight scale is a row of zeros, but activations are divided by theirs."""
+    largest = np.finfo(np.float32).max
+    least = {".weight_scale": 0.0, ".input_scale": np.finfo(np.float32).tiny}
+    faulty = []
+    for name in tensors:
+        if name.endswith(_SCALES):
+            scales = np.asarray(tensors[name]).astype(np.float64)
+            if not ((least[name[name.rindex(".") :]] <= scales) & (scales <= largest)).all():
+                faulty.append(name)
+    return {"with a negative or non-finite scale, or an input scale of zero": faulty}
 
 
 def _refuse(faults: Mapping[str, list[str]], source: str) -> None:

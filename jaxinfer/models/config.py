@@ -1,50 +1,36 @@
 """What a config.json says about a model's arithmetic, in one spelling."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from jaxinfer._values import refusal
+from jaxinfer.models._settings import count, flag, number
+from jaxinfer.models.families import layer_features, layer_windows, with_family_defaults
+from jaxinfer.models.quantization import STORED_DTYPES, Scheme, SchemeRules
+from jaxinfer.models.rope import RopeConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-# The settings that we implement one value of, with that value. It is also their default.
-_FIXED_SETTINGS = {"attention_bias": False, "mlp_bias": False, "partial_rotary_factor": 1.0}
+# A layer's linear modules, grouped by the input that they share. The keys are fields of LayerConfig.
+LINEAR_GROUPS = {
+    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "o": ("self_attn.o_proj",),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    "down": ("mlp.down_proj",),
+}
 
 
 @dataclass(frozen=True)
-class RopeConfig:
-    """Fields that a kind does not use keep their defaults, so equal rotations compare equal."""
+class LayerConfig:
+    """What may differ between the layers of one model."""
 
-    kind: str = "default"
-    theta: float = 10000.0
-    factor: float = 1.0
-    low_freq_factor: float | None = None
-    high_freq_factor: float | None = None
-    original_length: int | None = None
-
-    @classmethod
-    def from_hf(cls, config: Mapping[str, Any], trained_length: int) -> "RopeConfig":
-        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        rope = config.get(key) or {}
-        if not isinstance(rope, Mapping) or any(isinstance(value, Mapping) for value in rope.values()):
-            raise ValueError(f"{key} must be one flat object for all layers, not {rope!r}")
-        _check_fixed_settings(rope)
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        theta = _number(rope if "rope_theta" in rope else config, "rope_theta", 10000.0)
-        if kind == "default":
-            return cls(kind, theta)
-        if kind == "linear":
-            return cls(kind, theta, _number(rope, "factor"))
-        if kind != "llama3":
-            raise ValueError(f"RoPE kind {kind!r} is not supported; use default, linear or llama3")
-        low, high = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
-        if high <= low:
-            raise ValueError(f"high_freq_factor ({high}) must be greater than low_freq_factor ({low})")
-        # Unlike rope_theta, this key wins at the top level in transformers.
-        key = "original_max_position_embeddings"
-        original_length = _count(config if key in config else rope, key, trained_length)
-        return cls(kind, theta, _number(rope, "factor"), low, high, original_length)
+    window: int | None = None  # query i sees the keys j with i - window < j <= i
+    qkv: Scheme | None = None
+    o: Scheme | None = None
+    gate_up: Scheme | None = None
+    down: Scheme | None = None
 
 
 @dataclass(frozen=True)
@@ -61,14 +47,20 @@ class ModelConfig:
     max_length: int
     tie_word_embeddings: bool
     rope: RopeConfig
+    layers: tuple[LayerConfig, ...]
+    head_scheme: Scheme | None = None
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the contents of a config.json from transformers 4 or 5, or raises ValueError."""
-        _check_supported(config)
-        hidden_size = _count(config, "hidden_size")
-        num_heads = _count(config, "num_attention_heads")
-        num_kv_heads = _count(config, "num_key_value_heads", num_heads)
+        config = with_family_defaults(config)
+        hidden_size = count(config, "hidden_size")
+        num_heads = count(config, "num_attention_heads")
+        num_kv_heads = count(config, "num_key_value_heads", num_heads)
         if num_heads % num_kv_heads:
             raise ValueError(
                 f"num_attention_heads ({num_heads}) must be a multiple of "
@@ -79,94 +71,112 @@ class ModelConfig:
                 f"hidden_size ({hidden_size}) must be a multiple of num_attention_heads ({num_heads}) "
                 "unless head_dim is given"
             )
-        head_dim = _count(config, "head_dim", hidden_size // num_heads)
+        head_dim = count(config, "head_dim", hidden_size // num_heads)
         if head_dim % 2:
             raise ValueError(f"head_dim ({head_dim}) must be even, because RoPE rotates pairs")
-        tied = config.get("tie_word_embeddings", False)
-        if not isinstance(tied, bool):
-            raise ValueError(f"tie_word_embeddings must be true or false, not {tied!r}")
-        trained_length = _count(config, "max_position_embeddings", 2048)
+        tied = flag(config, "tie_word_embeddings")
+        num_layers = count(config, "num_hidden_layers")
+        trained_length = count(config, "max_position_embeddings", 2048)
         rope = RopeConfig.from_hf(config, trained_length)
+        rules = SchemeRules.from_hf(config)
         return cls(
             model_type=config["model_type"],
-            vocab_size=_count(config, "vocab_size"),
+            vocab_size=count(config, "vocab_size"),
             hidden_size=hidden_size,
-            intermediate_size=_count(config, "intermediate_size"),
-            num_layers=_count(config, "num_hidden_layers"),
+            intermediate_size=count(config, "intermediate_size"),
+            num_layers=num_layers,
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
-            rms_norm_eps=_number(config, "rms_norm_eps", 1e-6),
-            # A llama3 config already states its extended length.
-            max_length=int(trained_length * rope.factor) if rope.kind == "linear" else trained_length,
+            rms_norm_eps=number(config, "rms_norm_eps", 1e-6),
+            max_length=rope.max_length(trained_length),
             tie_word_embeddings=tied,
             rope=rope,
+            layers=tuple(
+                _read_layer(index, window, rules)
+                for index, window in enumerate(layer_windows(config, num_layers))
+            ),
+            head_scheme=_read_head_scheme(rules, tied),
+            **layer_features(config),
         )
+
+    def quantized(self, kind: str) -> "ModelConfig":
+        """With per-channel weights and dynamic activations in every linear layer but the head."""
+        if not isinstance(kind, str) or kind not in STORED_DTYPES:
+            raise refusal("quantization", "'int8' or 'fp8'", kind)
+        scheme = Scheme(kind)
+        layers = (LayerConfig(layer.window, scheme, scheme, scheme, scheme) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def unquantized(self) -> "ModelConfig":
+        layers = (LayerConfig(layer.window) for layer in self.layers)
+        return replace(self, layers=tuple(layers), head_scheme=None)
+
+    def schemes(self) -> dict[str, Scheme]:
+        """Each quantised module, such as model.layers.0.mlp.up_proj, with its scheme."""
+        found = {
+            module: getattr(layer, group)
+            for index, layer in enumerate(self.layers)
+            for group in LINEAR_GROUPS
+            for module in linear_modules(index, group)
+        }
+        return {
+            module: scheme for module, scheme in (found | {"lm_head": self.head_scheme}).items() if scheme
+        }
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight, by its Hugging Face name. Linear layers are [out, in]."""
-        hidden, intermediate = self.hidden_size, self.intermediate_size
-        query_width, kv_width = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        layer = {
-            "input_layernorm": (hidden,),
-            "self_attn.q_proj": (query_width, hidden),
-            "self_attn.k_proj": (kv_width, hidden),
-            "self_attn.v_proj": (kv_width, hidden),
-            "self_attn.o_proj": (hidden, query_width),
-            "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (intermediate, hidden),
-            "mlp.up_proj": (intermediate, hidden),
-            "mlp.down_proj": (hidden, intermediate),
-        }
-        shapes: dict[str, tuple[int, ...]] = {EMBEDDING: (self.vocab_size, hidden)}
+        """Every stored tensor, by its Hugging Face name. Linear layers are [out, in]."""
+        embedding, layer = (self.vocab_size, self.hidden_size), self._layer_shapes()
+        modules: dict[str, tuple[tuple[int, ...], bool]] = {"model.embed_tokens": (embedding, False)}
         for index in range(self.num_layers):
-            shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
-        shapes["model.norm.weight"] = (hidden,)
+            modules |= {f"model.layers.{index}.{name}": found for name, found in layer.items()}
+        modules["model.norm"] = (self.hidden_size,), False
         if not self.tie_word_embeddings:
-            shapes[HEAD] = (self.vocab_size, hidden)
+            modules["lm_head"] = embedding, False
+
+        shapes, schemes = {}, self.schemes()
+        for module, (shape, biased) in modules.items():
+            parts = {"weight": shape} | ({"bias": shape[:1]} if biased else {})
+            if module in schemes:
+                parts |= schemes[module].tensor_shapes(shape[0])
+            shapes |= {f"{module}.{part}": found for part, found in parts.items()}
         return shapes
 
+    def _layer_shapes(self) -> dict[str, tuple[tuple[int, ...], bool]]:
+        """Each module's weight shape, and whether it has a bias."""
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        query_width, kv_width = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        head_norms = ("self_attn.q_norm", "self_attn.k_norm") if self.qk_norm else ()
+        return {
+            "input_layernorm": ((hidden,), False),
+            "self_attn.q_proj": ((query_width, hidden), self.qkv_bias),
+            "self_attn.k_proj": ((kv_width, hidden), self.qkv_bias),
+            "self_attn.v_proj": ((kv_width, hidden), self.qkv_bias),
+            "self_attn.o_proj": ((hidden, query_width), self.o_bias),
+            **dict.fromkeys(head_norms, ((self.head_dim,), False)),
+            "post_attention_layernorm": ((hidden,), False),
+            "mlp.gate_proj": ((intermediate, hidden), self.mlp_bias),
+            "mlp.up_proj": ((intermediate, hidden), self.mlp_bias),
+            "mlp.down_proj": ((hidden, intermediate), self.mlp_bias),
+        }
 
-def _check_supported(config: Mapping[str, Any]) -> None:
-    supported = "use a Llama 2 or 3 model (model_type 'llama', architecture LlamaForCausalLM)"
-    architectures = config.get("architectures")
-    if config.get("model_type") != "llama":
+
+def linear_modules(layer_index: int, group: str) -> list[str]:
+    return [f"model.layers.{layer_index}.{name}" for name in LINEAR_GROUPS[group]]
+
+
+def _read_layer(index: int, window: int | None, rules: SchemeRules) -> LayerConfig:
+    schemes = {group: rules.shared_scheme(linear_modules(index, group)) for group in LINEAR_GROUPS}
+    return LayerConfig(window, **schemes)
+
+
+def _read_head_scheme(rules: SchemeRules, tied: bool) -> Scheme | None:
+    cure = "is not supported; use a checkpoint that leaves it unquantised and lists it under ignore"
+    if rules.scheme("model.embed_tokens", "Embedding"):
+        raise ValueError(f"quantization_config targets the embedding, model.embed_tokens, which {cure}")
+    scheme = rules.scheme("lm_head")
+    if scheme and tied:
         raise ValueError(
-            f"model_type {config.get('model_type')!r} with architectures {architectures!r} "
-            f"is not supported; {supported}"
+            f"quantization_config targets an lm_head that is tied to the embedding, which {cure}"
         )
-    # The first Llama conversions spell it LLaMA.
-    if architectures and architectures not in (["LlamaForCausalLM"], ["LLaMAForCausalLM"]):
-        raise ValueError(f"architectures {architectures!r} is not supported; {supported}")
-    if config.get("quantization_config"):
-        raise ValueError("quantization_config is not supported; use the model's unquantised checkpoint")
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"hidden_act {config['hidden_act']!r} is not supported; only 'silu' is")
-    _check_fixed_settings(config)
-
-
-def _check_fixed_settings(settings: Mapping[str, Any]) -> None:
-    for key, supported in _FIXED_SETTINGS.items():
-        if settings.get(key) not in (None, supported):
-            raise ValueError(f"{key}={settings[key]!r} is not supported; only {supported} is")
-
-
-def _lookup(settings: Mapping[str, Any], key: str, default: float | None) -> Any:
-    value = default if settings.get(key) is None else settings[key]
-    if value is None:
-        raise ValueError(f"{key} is missing; add it")
-    return value
-
-
-def _count(settings: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = _lookup(settings, key, default)
-    if type(value) is not int or value <= 0:
-        raise ValueError(f"{key} must be a positive integer, not {value!r}")
-    return value
-
-
-def _number(settings: Mapping[str, Any], key: str, default: float | None = None) -> float:
-    value = _lookup(settings, key, default)
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError(f"{key} must be a positive number, not {value!r}")
-    return float(value)
+    return scheme

@@ -1,37 +1,134 @@
-"""The table of rotary position embeddings, built on the host."""
+"""Rotary position embeddings: their settings, and their table, which is built on the host."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models._settings import count, flag, number
+
+if TYPE_CHECKING:
+    from jaxinfer.models.config import ModelConfig
 
 _BLOCK_ROWS = 256
 
 
-def rope_table(config: ModelConfig, length: int, dtype: DTypeLike) -> np.ndarray:
+@dataclass(frozen=True)
+class RopeConfig:
+    """Fields that a kind does not use keep their defaults, so equal rotations compare equal."""
+
+    kind: str = "default"
+    theta: float = 10000.0
+    factor: float = 1.0
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    original_length: int | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 1.0
+
+    @classmethod
+    def from_hf(cls, config: Mapping[str, Any], trained_length: int) -> "RopeConfig":
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        rope = config.get(key) or {}
+        if not isinstance(rope, Mapping) or any(isinstance(value, Mapping) for value in rope.values()):
+            raise ValueError(f"{key} must be one flat object for all layers, not {rope!r}")
+        for settings in (config, rope):
+            if (share := settings.get("partial_rotary_factor")) not in (None, 1):
+                raise ValueError(f"partial_rotary_factor={share!r} is not supported; only 1.0 is")
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        theta = number(rope if "rope_theta" in rope else config, "rope_theta", 10000.0)
+        if kind == "default":
+            return cls(kind, theta)
+        if kind == "linear":
+            return cls(kind, theta, number(rope, "factor"))
+        if kind not in ("llama3", "yarn"):
+            why = ", since it changes with the length" if kind in ("dynamic", "longrope") else ""
+            raise ValueError(f"RoPE kind {kind!r} is not supported{why}; use default, linear, llama3 or yarn")
+        # Unlike rope_theta, this key wins at the top level in transformers.
+        key = "original_max_position_embeddings"
+        original_length = count(config if key in config else rope, key, trained_length)
+        if kind == "yarn":
+            return _read_yarn(rope, theta, original_length, trained_length)
+        low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
+        if high <= low:
+            raise ValueError(f"high_freq_factor ({high}) must be greater than low_freq_factor ({low})")
+        return cls(kind, theta, number(rope, "factor"), low, high, original_length)
+
+    def max_length(self, trained_length: int) -> int:
+        if self.kind == "linear":
+            return int(trained_length * self.factor)
+        if self.kind == "yarn" and self.original_length:
+            # Qwen's users add yarn to a config whose max_position_embeddings they leave alone.
+            return max(trained_length, int(self.original_length * self.factor))
+        return trained_length  # a llama3 config already states its extended length
+
+
+def _read_yarn(
+    rope: Mapping[str, Any], theta: float, original_length: int, trained_length: int
+) -> RopeConfig:
+    if theta <= 1:
+        raise ValueError(f"yarn needs a rope_theta above 1, not {theta}")
+    factor = number(rope, "factor", trained_length / original_length)
+    growth = 0.1 * math.log(max(factor, 1))
+    gain = 1 + growth
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = (1 + growth * number(rope, "mscale")) / (1 + growth * number(rope, "mscale_all_dim"))
+    return RopeConfig(
+        "yarn",
+        theta,
+        factor,
+        original_length=original_length,
+        beta_fast=number(rope, "beta_fast", 32),
+        beta_slow=number(rope, "beta_slow", 1),
+        truncate=flag(rope, "truncate", "truncate" not in rope),
+        attention_factor=number(rope, "attention_factor", gain),
+    )
+
+
+def rope_table(config: "ModelConfig", length: int, dtype: DTypeLike) -> np.ndarray:
     """[length, head_dim]: a position's cosines, then its sines, rounded once from float64."""
-    frequencies = _frequencies(config)
+    frequencies = _frequencies(config.rope, config.head_dim)
     table = np.empty((length, config.head_dim), dtype)
     for start in range(0, length, _BLOCK_ROWS):
         # Always a whole block, so that a row takes the same path through NumPy at every length.
         angles = np.outer(np.arange(start, start + _BLOCK_ROWS), frequencies)
-        block = _round_to(np.hstack([np.cos(angles), np.sin(angles)]), table.dtype)
-        table[start : start + _BLOCK_ROWS] = block[: length - start]
+        block = np.hstack([np.cos(angles), np.sin(angles)]) * config.rope.attention_factor
+        table[start : start + _BLOCK_ROWS] = _round_to(block, table.dtype)[: length - start]
     return table
 
 
-def _frequencies(config: ModelConfig) -> np.ndarray:
-    rope = config.rope
+def _frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
     # Python's power, because NumPy's varies with the CPU's vector instructions.
-    plain = np.array([rope.theta ** (-i / config.head_dim) for i in range(0, config.head_dim, 2)])
+    plain = np.array([rope.theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     stretched = plain / rope.factor
-    if rope.kind != "llama3":
+    if rope.kind == "llama3":
+        assert rope.original_length and rope.low_freq_factor and rope.high_freq_factor
+        turns = rope.original_length * plain / (2 * np.pi)
+        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
+    elif rope.kind == "yarn":
+        kept = 1 - _yarn_ramp(rope, head_dim)
+    else:
         return stretched
-    assert rope.original_length and rope.low_freq_factor and rope.high_freq_factor
-    turns = rope.original_length * plain / (2 * np.pi)
-    kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
     return (1 - kept) * stretched + kept * plain
+
+
+def _yarn_ramp(rope: RopeConfig, head_dim: int) -> np.ndarray:
+    """Rises from 0, at the pair that turns `beta_fast` times in the original length, to 1 at `beta_slow`."""
+    assert rope.original_length
+    first, last = (
+        head_dim / 2 * math.log(rope.original_length / (2 * math.pi * turns), rope.theta)
+        for turns in (rope.beta_fast, rope.beta_slow)
+    )
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return np.clip((np.arange(head_dim // 2) - first) / (last - first or 0.001), 0, 1)
 
 
 def _round_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
