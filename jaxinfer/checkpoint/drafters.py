@@ -1,0 +1,144 @@
+"""Opening the checkpoint that `speculative_config` names, and checking that it fits its target."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxinfer.checkpoint import converted_format, eagle_format
+from jaxinfer.checkpoint.checkpoint import CONFIG, Checkpoint, open_checkpoint
+from jaxinfer.checkpoint.sources import HubRepository, Source, open_source, read_json
+from jaxinfer.checkpoint.tensors import LazyTensors
+from jaxinfer.checkpoint.tokenizer_files import find_tokenizer
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.speculative_config import SpeculativeConfig, as_draft_count
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class DraftCheckpoint:
+    method: str
+    num_speculative_tokens: int
+    config: EagleConfig | ModelConfig | None  # None for ngram
+    # The weights of `config.tensor_shapes()`, each read on lookup. There are none for ngram or when dummy.
+    tensors: Callable[[], LazyTensors] = lambda: LazyTensors({})
+
+
+def open_drafter(spec: SpeculativeConfig, target: Checkpoint, *, dummy: bool) -> DraftCheckpoint:
+    """Fetches the drafter's files and checks their headers. With `dummy`, it touches no weights."""
+    if spec.model is None:
+        return DraftCheckpoint("ngram", _draft_count(spec, {}), None)
+    source = open_source(spec.model, spec.revision)
+    converted_format.is_converted(source)  # a later format is refused before its config can be
+    settings = read_json(source.require(CONFIG))
+    count = _draft_count(spec, settings)
+    stored = None if dummy else eagle_format.stored_tensors(source)
+    found = eagle_format.method_of(settings, stored)
+    method = spec.method or found or "draft_model"
+    if found not in (None, method):
+        raise ValueError(
+            f"speculative_config's method is {method!r}, but {source.name} holds a checkpoint for {found!r}. "
+            f"Set method to {found!r}, or leave it out."
+        )
+
+    config: EagleConfig | ModelConfig
+    if method == "draft_model":
+        checkpoint = open_checkpoint(spec.model, spec.revision)
+        config = checkpoint.config
+        _check_vocabulary(source, config.vocab_size, target, padding_may_differ=True)
+    else:
+        config = _read_eagle_config(source, settings, method, stored, target.config.num_layers)
+        _check_states(source, config, target)
+        _check_vocabulary(source, config.decoder.vocab_size, target, padding_may_differ=False)
+    _check_quantization(source, spec.quantization, settings)
+    if stored is None:
+        return DraftCheckpoint(method, count, config)
+    if isinstance(config, ModelConfig):
+        tensors = checkpoint.tensors()
+    else:
+        tensors = eagle_format.select_tensors(config, stored, source.name)
+    return DraftCheckpoint(method, count, config, lambda: tensors)
+
+
+def _read_eagle_config(
+    source: Source, settings: Mapping[str, Any], method: str, names: Collection[str] | None, layers: int
+) -> EagleConfig:
+    try:
+        return eagle_format.read_config(settings, method, names, layers)
+    except ValueError as error:
+        raise ValueError(f"{CONFIG} of {source.name}: {error}") from None
+
+
+def _draft_count(spec: SpeculativeConfig, settings: Mapping[str, Any]) -> int:
+    if spec.num_speculative_tokens is not None:
+        return spec.num_speculative_tokens
+    if (proposed := eagle_format.proposed_drafts(settings)) is None:
+        raise ValueError("speculative_config needs num_speculative_tokens. Try 3.")
+    return as_draft_count(
+        f"Unless num_speculative_tokens is set, {spec.model}'s speculative_tokens", proposed
+    )
+
+
+def _misfit(source: Source, target: Checkpoint, reason: str) -> ValueError:
+    return ValueError(
+        f"The drafter {source.name} does not fit {target.source.name}: {reason}. "
+        "Use a drafter that was made for this model, or method 'ngram'."
+    )
+
+
+def _check_states(source: Source, config: EagleConfig, target: Checkpoint) -> None:
+    width, layers = target.config.hidden_size, target.config.num_layers
+    if config.target_hidden_size != width:
+        reason = (
+            f"it takes states of width {config.target_hidden_size}, and the target's hidden_size is {width}"
+        )
+        raise _misfit(source, target, reason)
+    if not all(0 <= tap < layers for tap in config.taps):
+        reason = (
+            f"it reads the states entering layers {list(config.taps)} ({eagle_format.TAPS_KEY}), "
+            f"and the target has layers 0 to {layers - 1}"
+        )
+        raise _misfit(source, target, reason)
+
+
+def _check_vocabulary(source: Source, size: int, target: Checkpoint, *, padding_may_differ: bool) -> None:
+    sizes = f"its vocabulary has a vocab_size of {size}, and the target's {target.config.vocab_size}"
+    same_size = size == target.config.vocab_size
+    if not same_size and not padding_may_differ:
+        raise _misfit(source, target, sizes)
+    own_folder = _tokenizer_folder(source)
+    target_folder = own_folder and _tokenizer_folder(target.source)
+    if own_folder is None or target_folder is None:
+        if not same_size:
+            raise _misfit(source, target, f"{sizes}, with no tokenizers to show that only padding differs")
+        return
+    own, theirs = _ordinary_tokens(own_folder), _ordinary_tokens(target_folder)
+    if own != theirs:
+        index = min(index for index, _ in own.items() ^ theirs.items())
+        reason = (
+            f"token {index} is {own.get(index)!r} in its tokenizer and {theirs.get(index)!r} in the target's"
+        )
+        raise _misfit(source, target, reason)
+    if not same_size and min(size, target.config.vocab_size) <= max(own):
+        raise _misfit(source, target, f"{sizes}, which differ in more than padding")
+
+
+def _tokenizer_folder(source: Source) -> Path | None:
+    return find_tokenizer(source.name, source.revision if isinstance(source, HubRepository) else None)
+
+
+def _ordinary_tokens(folder: Path) -> dict[int, str]:
+    """Without the added tokens, because models of one family rename their reserved ones."""
+    tokenizer = Tokenizer(folder).hf
+    added = tokenizer.added_tokens_decoder
+    return {index: token for token, index in tokenizer.get_vocab().items() if index not in added}
+
+
+def _check_quantization(source: Source, asked: str | None, settings: Mapping[str, Any]) -> None:
+    declared = (settings.get("quantization_config") or {}).get("quant_method")
+    if asked not in (None, declared):
+        raise ValueError(
+            f"speculative_config's quantization is {asked!r}, but {source.name} is stored "
+            f"{f'as {declared!r}' if declared else 'unquantised'}. Leave quantization out."
+        )
