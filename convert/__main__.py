@@ -1,10 +1,11 @@
-"""The command: python -m convert SOURCE TARGET [--revision R]."""
+"""The command: python -m convert SOURCE TARGET [--revision R] [--quantize int8|fp8] [--check]."""
 
 import argparse
 import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 
 def main() -> None:
@@ -14,6 +15,15 @@ def main() -> None:
     parser.add_argument("source", metavar="SOURCE", help="a hub name or a checkpoint folder")
     parser.add_argument("target", metavar="TARGET", help="a new or empty folder")
     parser.add_argument("--revision", help="a branch, tag or commit, if SOURCE is a hub name")
+    parser.add_argument(
+        "--quantize",
+        choices=("int8", "fp8"),
+        help="make it W8A8: weight scales per channel, activation scales per token",
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="then compare the result with SOURCE under transformers"
+    )
+    parser.add_argument("--check-text", metavar="FILE", type=Path, help="check on this text; implies --check")
     args = parser.parse_args()
 
     # Orbax starts JAX, which would otherwise claim most of a GPU that conversion does not use.
@@ -23,14 +33,26 @@ def main() -> None:
     # Clean up after `kill` as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from convert.conversion import convert
-
-        convert(args.source, args.target, args.revision)
+        _run(args)
     except ValueError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from convert.conversion import convert
+
+    check = None
+    if args.check or args.check_text:
+        from convert.check import BUILT_IN_TEXT, Check
+
+        check = Check(args.source, args.revision, args.check_text or BUILT_IN_TEXT)
+    convert(args.source, args.target, args.revision, args.quantize)
+    if check:
+        print(f"{args.target} is complete. Checking it.", file=sys.stderr)
+        print(check.compare(Path(args.target)))
 
 
 if __name__ == "__main__":

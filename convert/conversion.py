@@ -14,27 +14,40 @@ from jaxinfer.checkpoint.tokenizer_files import TOKENIZER_FILES
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
-def convert(source: str | os.PathLike, target: str | os.PathLike, revision: str | None = None) -> None:
+def convert(
+    source: str | os.PathLike,
+    target: str | os.PathLike,
+    revision: str | None = None,
+    quantize: str | None = None,
+) -> None:
     """Writes `source`, a hub name or a folder, to the new or empty folder `target`."""
     folder = Path(os.path.realpath(os.path.expanduser(target)))
     _check_target(folder)
     checkpoint = open_checkpoint(source, revision)
+    if quantize and checkpoint.config.schemes():
+        raise ValueError(f"{source} is quantised already; convert it without --quantize")
     config = checkpoint.source.require(CONFIG)
     files = [path for name in (GENERATION_CONFIG, *TOKENIZER_FILES) if (path := checkpoint.source.find(name))]
     files += config.parent.glob(f"{_NAMED_TEMPLATES}/*.jinja")
-    tensors = checkpoint.tensors()
+    tensors = checkpoint.tensors().stored
 
     # Only now, so that a refusal does not wait seconds for Orbax to load.
+    from convert.quantizing import quantized_config_file, quantized_tensors
     from convert.weights import write_weights
+
+    if quantize:
+        tensors = quantized_tensors(checkpoint.config, tensors, quantize)
 
     try:
         with _staging_for(folder) as staging:
-            write_weights(tensors.stored, staging)
-            # The config goes last: without it, what a killed run leaves does not open.
-            for file in (*files, config):
+            write_weights(tensors, staging)
+            for file in files:
                 copy = staging / file.relative_to(config.parent)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
+            # The config goes last: without it, what a killed run leaves does not open.
+            settings = quantized_config_file(config, quantize) if quantize else config.read_bytes()
+            (staging / CONFIG).write_bytes(settings)
     except OSError as error:
         raise ValueError(
             f"cannot write {folder} ({error}); give a writable place with enough room"

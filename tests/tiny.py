@@ -1,8 +1,8 @@
-"""Small seeded Llama checkpoints, saved by transformers, for tests that need no download."""
+"""Small seeded checkpoints, saved by transformers, for tests that need no download."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 # As awkward as real models: three query heads to a KV head, widths that 128 does not divide, and a
 # vocabulary that is odd and larger than the tokenizer's.
@@ -39,12 +39,16 @@ def byte_tokenizer():
 
 def save_model(folder, *, seed=0, dtype=torch.bfloat16, tokenizer=True, max_shard_size="5GB", **config):
     """Weights are normals of deviation 1/sqrt(fan-in) and norms are near 1, so every layer matters."""
-    model = LlamaForCausalLM(LlamaConfig(**{"bos_token_id": BOS, "eos_token_id": EOS} | SHAPE | config))
+    settings = {"model_type": "llama", "bos_token_id": BOS, "eos_token_id": EOS} | SHAPE | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            weight.copy_(1 + 0.1 * noise if weight.ndim == 1 else noise / weight.shape[1] ** 0.5)
+            if name.endswith(".bias"):
+                weight.copy_(0.3 * noise)
+            else:
+                weight.copy_(1 + 0.1 * noise if weight.ndim == 1 else noise / weight.shape[1] ** 0.5)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     if tokenizer:

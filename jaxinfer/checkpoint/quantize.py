@@ -22,7 +22,9 @@ def quantize_weight(weight: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]
     """8-bit values [out, in] and bfloat16 scales [out, 1], with the same bits on every device."""
     low, high = _RANGES[kind]
     weight = weight.astype(jnp.float32)
-    scale = jnp.abs(weight).max(axis=1, keepdims=True) * np.float32(2 / (high - low))
+    # As integers, because XLA's maximum of floats may lose a NaN, which must show in the scale.
+    largest = jnp.abs(weight).view(jnp.uint32).max(axis=1, keepdims=True).view(jnp.float32)
+    scale = largest * np.float32(2 / (high - low))
     scale = lax.reduce_precision(jnp.where(scale < _LEAST_SCALE, _ZERO_ROW_SCALE, scale), 8, 7)
     # A GPU's quotient is off by up to 2 units in the last place. With these short operands, a true
     # quotient is a tie or far from one, so dropping its last bits gives every device the exact rounding.

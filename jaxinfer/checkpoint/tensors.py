@@ -20,7 +20,7 @@ _FAULTS_SHOWN = 6
 class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
-    read: Callable[[], np.ndarray]
+    read: Callable[[], Any]  # NumPy's array from a file; a caller's may be JAX's
 
     def reshaped(self, shape: tuple[int, ...]) -> "StoredTensor":
         if shape == self.shape:

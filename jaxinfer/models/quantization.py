@@ -9,6 +9,7 @@ from jaxinfer.models._settings import flag
 
 STORED_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
+_METHODS = ("compressed-tensors", "sparseml")  # its name, and its first one
 _KINDS = {"int": "int8", "float": "fp8"}
 _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _SUPPORTED = (
@@ -51,8 +52,7 @@ class SchemeRules:
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "SchemeRules":
-        # Checkpoints from before transformers knew the format have the second key.
-        key = "quantization_config" if config.get("quantization_config") else "compression_config"
+        key = quantization_key(config)
         if not config.get(key):
             return cls()
         try:
@@ -62,6 +62,7 @@ class SchemeRules:
             for name in groups:
                 group = _object(groups, name)
                 targets |= dict.fromkeys(_patterns(group, "targets"), _read_scheme(group))
+                _check_format(group.get("format") or settings.get("format"))
             return cls(targets, _patterns(settings, "ignore") if settings.get("ignore") else ())
         except ValueError as error:
             raise ValueError(f"in {key}, {error}; {_SUPPORTED}") from None
@@ -85,6 +86,11 @@ class SchemeRules:
         return schemes[modules[0]]
 
 
+def quantization_key(config: Mapping[str, Any]) -> str:
+    """Checkpoints from before transformers knew the format have the second one."""
+    return "quantization_config" if config.get("quantization_config") else "compression_config"
+
+
 def quantization_config(kind: str) -> dict[str, Any]:
     """What a config.json says for `Scheme(kind)` on every linear layer but the head."""
     number_type = next(name for name, found in _KINDS.items() if found == kind)
@@ -104,7 +110,7 @@ def quantization_config(kind: str) -> dict[str, Any]:
 
 
 def _check_supported(settings: Mapping[str, Any]) -> None:
-    if (method := settings.get("quant_method")) not in ("compressed-tensors", "compressed_tensors"):
+    if (method := settings.get("quant_method")) not in _METHODS:
         raise ValueError(f"quant_method {method!r} is not supported")
     for key in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
         if settings.get(key):
@@ -112,21 +118,23 @@ def _check_supported(settings: Mapping[str, Any]) -> None:
     # With the dense format, it only reports how many of the stored weights are zero.
     if settings.get("sparsity_config") and _object(settings, "sparsity_config").get("format") != "dense":
         raise ValueError("a sparsity_config whose format is not 'dense' is not supported")
-    if settings.get("format") not in _FORMATS:
-        raise ValueError(f"format {settings.get('format')!r} is not supported")
+
+
+def _check_format(name: object) -> None:
+    if name not in _FORMATS:
+        raise ValueError(f"format {name!r} is not supported")
 
 
 def _read_scheme(group: Mapping[str, Any]) -> Scheme:
     if group.get("output_activations"):
         raise ValueError("output_activations are not supported")
+    weights = _object(group, "weights")
+    kind = _kind(weights, "weights")
     if not group.get("input_activations"):
         raise ValueError("weight-only quantisation (no input_activations) is not supported")
-    weights, inputs = _object(group, "weights"), _object(group, "input_activations")
-    kind, input_kind = _kind(weights, "weights"), _kind(inputs, "input_activations")
-    if kind != input_kind:
+    inputs = _object(group, "input_activations")
+    if (input_kind := _kind(inputs, "input_activations")) != kind:
         raise ValueError(f"{kind} weights with {input_kind} input_activations are not supported")
-    if group.get("format") not in (None, *_FORMATS):
-        raise ValueError(f"format {group['format']!r} is not supported")
     if _strategy(weights) not in ("channel", "tensor"):
         raise ValueError(f"weights with strategy {_strategy(weights)!r} are not supported")
     if flag(weights, "dynamic") or not flag(weights, "symmetric", True):

@@ -1,4 +1,4 @@
-"""Reads a frozen sample of format version 1. Never regenerate it: it stands for users' checkpoints."""
+"""Reads frozen samples of format version 1. Never regenerate them: they stand for users' checkpoints."""
 
 import asyncio
 import json
@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.models.config import LayerConfig
+from jaxinfer.models.quantization import Scheme
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format_1"
 NORM = "weights/model.norm.weight"
@@ -29,6 +31,19 @@ def test_reads_version_1():
         assert tensors[name].dtype.name == ["bfloat16", "float16", "float32", "float64"][index % 4]
         expected = (np.arange(np.prod(shape)).reshape(shape) - index) / 8
         np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
+
+
+def test_reads_version_1_with_8_bit_weights():
+    checkpoint = open_checkpoint(SAMPLE.with_name("format_1_w8a8"))
+    calibrated = Scheme("int8", per_channel=False, static=True, symmetric=False)
+    assert checkpoint.config.layers == (LayerConfig(qkv=Scheme("int8"), o=Scheme("fp8"), down=calibrated),)
+    tensors = checkpoint.tensors()
+    assert len(tensors) == 19
+    for index, (name, shape) in enumerate(sorted(checkpoint.config.tensor_shapes().items())):
+        expected = (np.arange(np.prod(shape)).reshape(shape) + index) % 15 + 1
+        np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
+    dtypes = [tensors[f"model.layers.0.self_attn.{name}_proj.weight"].dtype.name for name in "qo"]
+    assert dtypes == ["int8", "float8_e4m3fn"]
 
 
 def test_reads_in_a_thread_with_a_running_event_loop():

@@ -1,10 +1,13 @@
-import copy
 import dataclasses
+import json
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from jaxinfer.fingerprint import config_part
 from jaxinfer.models.config import ModelConfig
 
 MINIMAL = {
@@ -16,6 +19,10 @@ MINIMAL = {
     "num_attention_heads": 6,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 500}
+MISTRAL = {"model_type": "mistral", "num_key_value_heads": 2}
+QWEN2 = {"model_type": "qwen2", "num_key_value_heads": 2}
+LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
 @pytest.mark.parametrize(
@@ -29,27 +36,95 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_f
         {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": {"rope_theta": 7.0}},
         {"rope_scaling": LLAMA3},
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 512}},
+        {"attention_bias": True},
+        {"mlp_bias": True, "sliding_window": 9},
+        {"model_type": "mistral", "num_attention_heads": 24},
+        MISTRAL | {"sliding_window": None, "attention_bias": True, "mlp_bias": True},
+        MISTRAL | {"sliding_window": 9, "head_dim": 8} | LAYER_TYPES,
+        {"model_type": "qwen2", "num_attention_heads": 64, "hidden_size": 128, "attention_bias": True},
+        QWEN2 | {"num_key_value_heads": None, "sliding_window": 9, "max_window_layers": 0},
+        QWEN2 | {"use_sliding_window": True, "num_hidden_layers": 30},
+        QWEN2 | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
+        QWEN2 | {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0},
+        QWEN2 | {"use_sliding_window": True, "max_window_layers": 1, "rope_scaling": YARN} | LAYER_TYPES,
+        QWEN2 | {"model_type": "qwen3"},
+        QWEN2 | {"model_type": "qwen3", "attention_bias": True, "use_sliding_window": True} | LAYER_TYPES,
     ],
 )
 def test_reads_a_config_as_transformers_does(changes):
-    ours = ModelConfig.from_hf(MINIMAL | changes)
-    theirs = LlamaConfig.from_dict(copy.deepcopy(MINIMAL | changes))
+    assert_reads_as_transformers(MINIMAL | changes)
+
+
+def assert_reads_as_transformers(settings):
+    ours = ModelConfig.from_hf(settings)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings))
+        theirs = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        model = LlamaForCausalLM(theirs)
+        model = AutoModelForCausalLM.from_config(theirs)
     assert ours.tensor_shapes() == {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    assert (ours.head_dim, ours.rms_norm_eps) == (theirs.head_dim, theirs.rms_norm_eps)
+    attentions = [layer.self_attn for layer in model.model.layers]
+    assert (ours.head_dim, ours.rms_norm_eps) == (attentions[0].head_dim, theirs.rms_norm_eps)
+    # Mistral's layers take their window from the config as they run.
+    everywhere = theirs.sliding_window if theirs.model_type == "mistral" else None
+    windows = [getattr(attention, "sliding_window", everywhere) for attention in attentions]
+    assert [layer.window for layer in ours.layers] == windows
     assert ours.rope.kind == theirs.rope_parameters["rope_type"]
     assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
     # The new spelling with all defaults written out. Comparing text tells 8 from 8.0, as a fingerprint does.
-    respelled = ModelConfig.from_hf(theirs.to_dict())
+    respelled = ModelConfig.from_hf(theirs.to_dict() | {"model_type": ours.model_type})
     assert repr(dataclasses.asdict(respelled)) == repr(dataclasses.asdict(ours))
     assert hash(respelled) == hash(ours)
+    return ours
+
+
+def test_a_model_of_the_first_release_keeps_its_fingerprint():
+    rope = {
+        "kind": "llama3",
+        "theta": 10000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+    }
+    recorded = {
+        "model_type": "llama",
+        "vocab_size": 50,
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_layers": 2,
+        "num_heads": 6,
+        "num_kv_heads": 6,
+        "head_dim": 8,
+        "rms_norm_eps": 1e-6,
+        "max_length": 2048,
+        "tie_word_embeddings": False,
+        "rope": rope | {"original_length": 2048},
+    }
+    part = config_part(ModelConfig.from_hf(MINIMAL | {"rope_scaling": LLAMA3}))
+    assert json.dumps(part, sort_keys=True) == json.dumps(recorded, sort_keys=True)
+
+
+def test_each_feature_changes_the_fingerprint():
+    yarns = [{}, {"beta_fast": 16}, {"beta_slow": 2}, {"truncate": False}, {"attention_factor": 1.5}]
+    changes = [{}, {"attention_bias": True}, {"mlp_bias": True}, MISTRAL, MISTRAL | {"sliding_window": 9}]
+    changes += [{"rope_scaling": YARN | yarn} for yarn in yarns]
+    configs = [ModelConfig.from_hf(MINIMAL | change) for change in changes]
+    configs += [configs[0].quantized("int8"), configs[0].quantized("fp8")]
+    configs.append(dataclasses.replace(configs[-1], head_scheme=configs[-1].layers[0].o))
+    assert len({json.dumps(config_part(config)) for config in configs}) == len(configs)
 
 
 @pytest.mark.parametrize(
-    ("scaling", "limit"), [(None, 1000), ({"type": "linear", "factor": 2.5}, 2500), (LLAMA3, 1000)]
+    ("scaling", "limit"),
+    [
+        (None, 1000),
+        ({"type": "linear", "factor": 2.5}, 2500),
+        (LLAMA3, 1000),
+        (YARN, 2000),
+        (YARN | {"factor": 1.5}, 1000),
+    ],
 )
-def test_only_linear_scaling_extends_the_length_limit(scaling, limit):
+def test_linear_and_yarn_extend_the_length_limit(scaling, limit):
     config = ModelConfig.from_hf(MINIMAL | {"max_position_embeddings": 1000, "rope_scaling": scaling})
     assert config.max_length == limit
 
@@ -58,6 +133,18 @@ def test_only_linear_scaling_extends_the_length_limit(scaling, limit):
     ("changes", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*GPT2LMHeadModel.*Llama"),
+        ({"model_type": "qwen3_moe", "num_experts": 128}, "qwen3_moe.*MoE.*dense"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*MoE"),
+        ({"model_type": ["llama"]}, "model_type"),
+        (QWEN2 | {"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
+        (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        (QWEN2 | LAYER_TYPES, "use_sliding_window"),
+        (QWEN2 | {"layer_types": ["full_attention"]}, "each of 2 layers"),
+        (QWEN2 | {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        (MISTRAL | {"sliding_window": 0}, "sliding_window"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope.*changes with the length.*yarn"),
+        ({"rope_scaling": YARN | {"attention_factor": -1}}, "attention_factor"),
+        ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"model_type": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"attention_bias": "yes"}, "attention_bias"),

@@ -8,6 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.rope import rope_table
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 PLAIN = ModelConfig.from_hf(LlamaConfig().to_dict())
 
 
@@ -23,6 +24,10 @@ PLAIN = ModelConfig.from_hf(LlamaConfig().to_dict())
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 512,
         },
+        YARN,
+        YARN | {"attention_factor": 0.8, "beta_fast": 16, "beta_slow": 2, "truncate": False},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
+        YARN | {"factor": None, "original_max_position_embeddings": 64},
     ],
     ids=lambda rope: rope["rope_type"],
 )
