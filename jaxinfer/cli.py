@@ -62,6 +62,8 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             group.add_argument(
                 flag_name(option.name), action=argparse.BooleanOptionalAction, help=description
             )
+        elif rules["kind"] in (dict, list):
+            group.add_argument(flag_name(option.name), type=_json_or_text, metavar="JSON", help=description)
         else:
             choices = "|".join(map(str, rules.get("choices", ())))
             metavar = choices or {int: "N", float: "X", str: "NAME"}[rules["kind"]]

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jaxinfer._values import as_bool, as_float, as_int, plain, refusal
+from jaxinfer._values import as_bool, as_float, as_int, is_collection, plain, refusal
+from jaxinfer.speculative_config import SpeculativeConfig
 
 
 def _option(kind: type, default: Any, description: str, **rules: Any) -> Any:
@@ -23,6 +24,9 @@ class EngineOptions:
     skip_tokenizer_init: bool = _option(bool, False, "load no tokenizer: token ids in, token ids out")
     dtype: str = _option(
         str, "auto", "of weights, activations and KV", choices=("auto", "bfloat16", "float32")
+    )
+    quantization: str | None = _option(
+        str, None, "quantise to W8A8 on loading", choices=("int8", "fp8", "compressed-tensors")
     )
     backend: str = _option(str, "auto", "which kernels run", choices=("auto", "hopper", "portable"))
     load_format: str = _option(
@@ -46,6 +50,10 @@ class EngineOptions:
         "what logprobs hold",
         choices=("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
     )
+    speculative_config: SpeculativeConfig | None = _option(dict, None, "how to draft tokens")  # noqa: RUF009
+    tensor_parallel_size: int = _option(int, 1, "devices that split each weight", low=1)
+    decode_context_parallel_size: int = _option(int, 1, "devices that split each request's KV", low=1)
+    devices: tuple[Any, ...] | None = _option(list, None, "which devices, as indices into jax.devices()")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "EngineOptions":
@@ -57,6 +65,12 @@ class EngineOptions:
 
 
 def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
+    if name == "speculative_config":
+        return SpeculativeConfig.parse(value)
+    if name == "devices":
+        if not is_collection(value):
+            raise refusal(name, "a list of JAX devices or of their indices", value)
+        return tuple(map(plain, value))
     if name == "dtype":
         # NumPy's, JAX's and PyTorch's dtype objects all print their name.
         value = getattr(value, "__name__", str(value)).removeprefix("torch.")
@@ -104,7 +118,6 @@ NO_OPS = (
 ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
     "chat_template_content_format": ("auto", "string"),
     "data_parallel_size": (1,),
-    "decode_context_parallel_size": (1,),
     "device": ("auto",),
     "download_dir": (),
     "enable_lora": (False,),
@@ -116,11 +129,8 @@ ONLY_NEUTRAL: dict[str, tuple[object, ...]] = {
     "mm_processor_kwargs": ({},),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
-    "quantization": (),
     "runner": ("auto", "generate"),
-    "speculative_config": (),
     "task": ("auto", "generate"),
-    "tensor_parallel_size": (1,),
     "tokenization_kwargs": ({},),
     "tokenizer_mode": ("auto", "hf"),
 }

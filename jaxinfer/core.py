@@ -10,18 +10,19 @@ from typing import Any
 import jax
 
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
+from jaxinfer.checkpoint.drafters import open_drafter
 from jaxinfer.config import EngineOptions
 from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.stats import Stats
 from jaxinfer.fingerprint import fingerprint_of, fingerprint_parts
 from jaxinfer.intake import Intake
 from jaxinfer.jobs import Job, derive_seed
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.kv_transfer import Export, check_fingerprint, import_bundle
-from jaxinfer.runtime.device import choose_backend, choose_dtype, open_device, usable_bytes
-from jaxinfer.runtime.kv_pages import KVPages
-from jaxinfer.runtime.layout import plan_layout
-from jaxinfer.runtime.runner import Runner
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.runtime.assembly import assemble
+from jaxinfer.runtime.hosts import check_same
 from jaxinfer.sampling_params import SamplingParams, sampling_defaults
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -52,44 +53,58 @@ def _load_tokenizer(model: str | os.PathLike, options: EngineOptions) -> Tokeniz
     return None
 
 
+def _quantized(config: ModelConfig, kind: str | None) -> ModelConfig:
+    """An option that only names what the checkpoint already is changes nothing."""
+    stored = sorted({scheme.dtype for scheme in config.schemes().values()})
+    if kind is None or (stored and kind == "compressed-tensors") or stored == [kind]:
+        return config
+    if stored or kind == "compressed-tensors":
+        raise ValueError(
+            f"quantization={kind!r} does not describe this checkpoint, which is "
+            f"{' and '.join(stored) or 'unquantised'}. Leave quantization unset."
+        )
+    return config.quantized(kind)
+
+
 class Core:
     def __init__(self, model: str | os.PathLike, options: EngineOptions) -> None:
         """Checks and plans. `load` does the slow part."""
         self.options, self.stats = options, Stats()
         self._checkpoint = checkpoint = open_checkpoint(model, options.revision)
-        self.config = config = checkpoint.config
+        self.config = config = _quantized(checkpoint.config, options.quantization)
         self.sampling_defaults = (
             sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
         )
-        device = open_device(options.gpu_memory_utilization)
-        self._dtype = dtype = choose_dtype(options, checkpoint.stored_dtype, device)
-        backend = choose_backend(options, config, dtype, device)
-        memory = usable_bytes(device, options.gpu_memory_utilization)
-        self.layout = layout = plan_layout(options, config, dtype, backend, device.platform == "cpu", memory)
-        logger.info(
-            f"{backend.name} backend on {device.device_kind} in {dtype}, with {layout.limits.pages} "
-            f"KV blocks of {layout.limits.page_size} tokens and max_model_len={layout.max_length}"
+        spec, self._dummy = options.speculative_config, options.load_format == "dummy"
+        self._draft = spec and open_drafter(spec, checkpoint, dummy=self._dummy)
+        self.runner, self.layout, mesh, self.speculation = assemble(
+            options, config, checkpoint.stored_dtype, self._draft, self.stats
         )
+        self.spans_hosts, build = mesh.is_multi_process, self.runner.model.build
+        self._dtype = build.dtype
 
         tokenizer = _load_tokenizer(model, options)
         eos_ids = {*checkpoint.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
         eos = frozenset(token for token in eos_ids if token is not None and 0 <= token < config.vocab_size)
-        self.intake = Intake(layout, config.vocab_size, eos, tokenizer)
-        self.runner = Runner(config, dtype, backend, layout, device, options.logprobs_mode, self.stats)
-        self.engine = Engine(self.runner, layout.limits, self.stats)
+        self.intake = Intake(self.layout, config.vocab_size, eos, tokenizer)
+        self.restart(self.layout.limits)
         self.fingerprint_parts = fingerprint_parts(
             weights="",
             config=config,
             tokenizer=tokenizer.digest if tokenizer else None,
             generation={"defaults": self.sampling_defaults, "eos": sorted(eos)},
-            dtype=dtype.name,
-            backend=backend.name,
-            device=device,
+            dtype=build.dtype.name,
+            backend=build.backend.name,
+            device=mesh.local_devices[0],
             logprobs_mode=options.logprobs_mode,
         )
         self.fingerprint = ""  # empty while the weights are incomplete
         self._submitted = 0
         self._exports: set[Export] = set()  # submitted, and not yet read or aborted
+
+    def restart(self, limits: Limits) -> None:
+        """A new scheduler, with nothing cached. Its limits may be tighter than the layout's."""
+        self.engine = Engine(self.runner, limits, self.stats, self.speculation)
 
     def default_sampling_params(self) -> SamplingParams:
         try:
@@ -100,16 +115,18 @@ class Core:
     def load(self) -> Iterator[None]:
         """Yields after each tensor."""
         with _refusing_when_full("The model"):
-            if self.options.load_format == "dummy":
-                yield from self.runner.weights.load_dummy(self.config.tensor_shapes())
-            else:
-                yield from self.runner.weights.load(self._checkpoint.tensors())
+            yield from self.runner.model.load(None if self._dummy else self._checkpoint.tensors())
+            if self._draft and self.runner.drafter:
+                yield from self.runner.drafter.load(None if self._dummy else self._draft.tensors())
         self._renew_fingerprint()
         self.wake_up()
 
     def _renew_fingerprint(self) -> None:
         self.fingerprint_parts["weights"] = self.runner.weights.digest
         self.fingerprint = fingerprint_of(self.fingerprint_parts)
+        if self.spans_hosts:
+            settings = self.fingerprint, self.layout, self.options.speculative_config
+            check_same("weights, options or software", repr(settings).encode())
 
     def check_ready(self) -> None:
         if not self.runner.caches:
@@ -119,6 +136,9 @@ class Core:
 
     def submit(self, jobs: Sequence[Job]) -> None:
         self.check_ready()
+        if self.spans_hosts:
+            asked = [(s.token_ids, s.max_length, s.params, s.cache_salt) for job in jobs for s in job.samples]
+            check_same("requests or seeds", repr((asked, self.options.seed, self._submitted)).encode())
         for job in jobs:
             job.number, job.fingerprint = self._submitted, self.fingerprint
             self._submitted += 1
@@ -139,7 +159,7 @@ class Core:
         """Copies one more slice of a finished export to the host. Returns whether more is left."""
         if export in self._exports:
             with _refusing_when_full("A slice of the KV"):
-                if not export.read_slice(self._kv_pages(), self._dtype):
+                if not export.read_slice(self.runner.kv_pages(), self._dtype):
                     self.abort([export])
         return export in self._exports
 
@@ -148,10 +168,9 @@ class Core:
         self.check_ready()
         check_fingerprint(bundle, self.fingerprint, self._plain_fingerprint_parts())
         with _refusing_when_full("A slice of the KV"):
-            return import_bundle(bundle, cache_salt, self.engine.scheduler, self._kv_pages(), self._dtype)
-
-    def _kv_pages(self) -> KVPages:
-        return KVPages(self.runner._programs, self.runner.caches)
+            return import_bundle(
+                bundle, cache_salt, self.engine.scheduler, self.runner.kv_pages(), self._dtype
+            )
 
     def _plain_fingerprint_parts(self) -> dict[str, Any]:
         """A copy, as a bundle stores them."""
@@ -176,7 +195,6 @@ class Core:
         while True:
             self.check_ready()  # another thread may have put us to sleep
             if (done := next(progress, None)) is None:
-                self._kv_pages().warm_up()
                 return
             yield done
 
@@ -191,7 +209,7 @@ class Core:
                 self.read_export(export)  # a waiting request may need its pages
 
     def _drop_pool(self) -> None:
-        self.engine = Engine(self.runner, self.layout.limits, self.stats)
+        self.restart(self.layout.limits)
         self.runner.release()
 
     def update_weights(self, tensors: Mapping[str, Any]) -> None:
@@ -199,7 +217,7 @@ class Core:
         self.reset_prefix_cache()
         self.fingerprint = ""
         with _refusing_when_full("A copy of the largest tensor"):
-            for _ in self.runner.weights.load(tensors):
+            for _ in self.runner.model.load(tensors):
                 pass
         self._renew_fingerprint()
 
@@ -207,11 +225,13 @@ class Core:
         self._drain()
         self._drop_pool()
         if release_weights:
-            self.runner.weights.park()
+            for weights in self.runner.all_weights:
+                weights.park()
 
     def wake_up(self, pool: bool = True) -> None:
         with _refusing_when_full("The model"):
-            self.runner.weights.restore()
+            for weights in self.runner.all_weights:
+                weights.restore()
         if pool and not self.runner.caches:
             with _refusing_when_full("The KV pool"):
                 self.runner.allocate()

@@ -76,17 +76,16 @@ def import_bundle(
             f"The KV bundle has {kv.dtype} blocks of shape {kv.shape[1:]}, and this model has {dtype} blocks "
             f"of shape {pages.block_shape}. Export it again."
         )
-    if length > limits.pages * size:
+    if length > limits.longest:
         raise ValueError(
-            f"The KV bundle is too large: it has {length} tokens, and the pool holds {limits.pages * size}. "
+            f"The KV bundle is too large: it has {length} tokens, and the pool holds {limits.longest}. "
             "Enlarge the pool with gpu_memory_utilization or num_gpu_blocks_override."
         )
 
     hashes: list[bytes] = []
     extend_hashes(hashes, array("i", bundle.token_ids.tobytes()), length // size, size, cache_salt)
     cached = pool.lookup(hashes)
-    room = len(pool.free) - sum(page in pool.free for page in cached)
-    held = pool.acquire(cached, min(len(hashes) - len(cached), room))
+    held = pool.acquire(cached, pool.room(cached, len(hashes) - len(cached)))
     assert held is not None
     try:
         if fresh := held[len(cached) :]:

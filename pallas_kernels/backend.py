@@ -6,12 +6,16 @@ padding: they may hold anything, NaN included, and an op may leave anything in t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 from jax.typing import DTypeLike
 
-from pallas_kernels.spans import Spans
+from pallas_kernels.quantize import Quantizer, Rows
+from pallas_kernels.spans import KeyRanges, Spans
+
+SEGMENT = 512  # keys that share one online softmax; segments are folded first to last
+EMPTY = -1e30  # the maximum of no scores
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,28 @@ class Heads:
     query: int
     kv: int
     dim: int
+    window: int | None = None  # a query sees this many keys, its own included
 
     @property
     def group(self) -> int:
         return self.query // self.kv
+
+
+class Projection(NamedTuple):
+    """A packed weight, and the vectors that go with its rows. Those applied together are of one kind."""
+
+    weight: jax.Array
+    bias: jax.Array | None = None
+    scale: jax.Array | None = None  # float32, if the weight has 8 bits
+    sums: jax.Array | None = None  # int32, if the input has a zero point
+
+
+class State(NamedTuple):
+    """A softmax under way, in float32."""
+
+    acc: jax.Array  # the weighted sum of values
+    top: jax.Array  # the largest score, as a whole number in log2 units
+    total: jax.Array  # the sum of weights
 
 
 class Backend(Protocol):
@@ -35,17 +57,27 @@ class Backend(Protocol):
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         """Rows of a packed weight."""
 
-    def linear(
-        self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike
-    ) -> jax.Array:
-        """`x` times each packed weight, side by side."""
+    def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Rows: ...
 
-    def swiglu(self, x: jax.Array, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array: ...
+    def linear(
+        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array:
+        """The projections of `x`, side by side. `x` is quantised if and only if the weights are."""
+
+    def swiglu(
+        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array: ...
 
     def add_rms_norm(
-        self, x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float, live: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The norm of `x + residual`, and that sum."""
+        self,
+        x: jax.Array,
+        residual: jax.Array | None,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+    ) -> tuple[Any, jax.Array]:
+        """The norm of `x + residual`, rounded and then perhaps quantised, and that sum."""
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, which must start as zeros."""
@@ -53,19 +85,17 @@ class Backend(Protocol):
     def plan_attention(
         self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
     ) -> Any:
-        """The work list that all layers of a step share."""
+        """The work list that all layers of a step with such heads share."""
 
     def attention(
-        self,
-        qkv: jax.Array,
-        rope: jax.Array,
-        slots: jax.Array,
-        cache: jax.Array,
-        page_table: jax.Array,
-        plan: Any,
-        heads: Heads,
-    ) -> tuple[jax.Array, jax.Array]:
-        """Rotate, store each row's K and V in its slot (nowhere if negative), and attend causally.
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Any, heads: Heads
+    ) -> jax.Array:
+        """Causal attention of `q[rows, heads, dim]`, whose own keys are in the cache already."""
 
-        Returns `[rows, heads.query * heads.dim]` and the cache.
-        """
+    def attend_ranges(
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads
+    ) -> State:
+        """For each range, inside one segment, the state of each head. An empty range's is garbage."""
+
+    def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:
+        """What `attention` makes of the fold of all a row's segments."""

@@ -1,31 +1,43 @@
-"""RoPE and the write into the paged cache, `[pages, 2, kv_heads, page_size, dim]`."""
+"""From projections to rotated heads, and into the paged cache, `[pages, 2, kv_heads, page_size, dim]`."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.backend import Heads
+from pallas_kernels.quantize import unfused
 
 
-def rotate(x: jax.Array, rope: jax.Array) -> jax.Array:
+class HeadNorm(NamedTuple):
+    """RMSNorm over each head."""
+
+    weight: jax.Array
+    eps: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide, dim = x.astype(jnp.float32), x.shape[-1]
+        # Halving by hand fixes the order of the sum, where XLA's reduction would follow the shape.
+        squares = jnp.pad(unfused(wide * wide), [(0, 0), (0, 0), (0, (1 << (dim - 1).bit_length()) - dim)])
+        while squares.shape[-1] > 1:
+            squares = jnp.add(*jnp.split(squares, 2, axis=-1))
+        scale = jnp.sqrt(dim / (squares + dim * self.eps))
+        return (wide * scale * self.weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def rotate(x: jax.Array, rope: jax.Array, norm: HeadNorm | None = None) -> jax.Array:
     """Turn `x[rows, heads, dim]`. Products of bfloat16 are exact in float32, so an FMA changes nothing."""
     cos, sin = jnp.split(rope.astype(jnp.float32)[:, None], 2, axis=-1)
-    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    a, b = jnp.split((norm(x) if norm else x).astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def rotate_and_store(
-    qkv: jax.Array, rope: jax.Array, slots: jax.Array, cache: jax.Array, heads: Heads
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the rotated queries, `[rows, heads.query, dim]`, and the cache."""
-    by_head = qkv.reshape(len(qkv), -1, heads.dim)
-    q, k, v = jnp.split(by_head, [heads.query, heads.query + heads.kv], axis=1)
+def store(k: jax.Array, v: jax.Array, slots: jax.Array, cache: jax.Array) -> jax.Array:
+    """Puts each row's `[kv_heads, dim]` in its slot, or nowhere if that is negative."""
+    _, _, kv_heads, page_size, dim = cache.shape
     # A masked key has weight 0, but 0 x NaN is NaN: with finite values only, a page's last owner cannot
     # harm its next. The key keeps its NaN, so the request at fault still shows it.
-    kv = jnp.concatenate([rotate(k, rope), jnp.where(jnp.isfinite(v), v, 0)], axis=1)
-
-    page_size, slot = cache.shape[3], slots[:, None]
-    lines = cache.reshape(-1, heads.dim)
-    line = (slot // page_size * 2 * heads.kv + jnp.arange(2 * heads.kv)) * page_size + slot % page_size
+    kv = jnp.concatenate([k, jnp.where(jnp.isfinite(v), v, 0)], axis=1)
+    slot, lines = slots[:, None], cache.reshape(-1, dim)
+    line = (slot // page_size * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + slot % page_size
     line = jnp.where(slot < 0, len(lines), line)
-    lines = lines.at[line].set(kv.view(cache.dtype), mode="drop", unique_indices=True)
-    return rotate(q, rope), lines.reshape(cache.shape)
+    return lines.at[line].set(kv.view(cache.dtype), mode="drop", unique_indices=True).reshape(cache.shape)

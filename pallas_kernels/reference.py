@@ -9,16 +9,43 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import Heads, Projection
+from pallas_kernels.quantize import Quantized, Quantizer, Rows
 
 
-def linear(x: jax.Array, weights: Sequence[jax.Array], out_dtype: DTypeLike) -> jax.Array:
-    weight = jnp.concatenate(weights).astype(jnp.float32)
-    return jnp.matmul(x.astype(jnp.float32), weight.T, precision="highest").astype(out_dtype)
+def quantize(x: jax.Array, quantizer: Quantizer) -> Quantized:
+    dtype, symmetric, scale, zero = quantizer
+    wide, (low, high) = x.astype(jnp.float32), (-128, 127) if dtype == jnp.int8 else (-448, 448)
+    if scale is None and symmetric:
+        scale = jnp.abs(wide).max(1) / ((high - low) / 2)
+    elif scale is None:
+        scale = (wide.max(1, initial=0) - wide.min(1, initial=0)) / (high - low)
+        zero = jnp.round(low - wide.min(1, initial=0) / scale)
+    steps = jnp.clip(wide / scale[:, None] + (0 if zero is None else zero[:, None]), low, high)
+    return Quantized((jnp.round(steps) if dtype == jnp.int8 else steps).astype(dtype), scale, zero)
 
 
-def swiglu(x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
-    return (jax.nn.silu(linear(x, [gate], jnp.float32)) * linear(x, [up], jnp.float32)).astype(x.dtype)
+def dequantize(x: Rows) -> jax.Array:
+    if not isinstance(x, Quantized):
+        return x.astype(jnp.float32)
+    rows = slice(len(x.values))
+    return (x.values.astype(jnp.float32) - (0 if x.zero is None else x.zero[rows, None])) * x.scale[
+        rows, None
+    ]
+
+
+def linear(x: Rows, projections: Sequence[Projection], out_dtype: DTypeLike) -> jax.Array:
+    """The weights are not packed."""
+
+    def project(weight: jax.Array, bias: jax.Array | None, scale: jax.Array | None) -> jax.Array:
+        weight = dequantize(weight if scale is None else Quantized(weight, scale))
+        return jnp.matmul(dequantize(x), weight.T, precision="highest") + (0 if bias is None else bias)
+
+    return jnp.hstack([project(*projection[:3]) for projection in projections]).astype(out_dtype)
+
+
+def swiglu(x: Rows, gate: Projection, up: Projection, out_dtype: DTypeLike) -> jax.Array:
+    return (jax.nn.silu(linear(x, [gate], jnp.float32)) * linear(x, [up], jnp.float32)).astype(out_dtype)
 
 
 def add_rms_norm(
@@ -43,6 +70,7 @@ def attention(qkv: jax.Array, rope: jax.Array, heads: Heads) -> jax.Array:
 
     k, v = (jnp.repeat(x, heads.group, axis=1) for x in (rotate(k), v))
     scores = jnp.einsum("qhd,khd->hqk", rotate(q), k, precision="highest") * heads.dim**-0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+    visible = jnp.tri(length, dtype=bool) & ~jnp.tri(length, k=-(heads.window or length), dtype=bool)
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     out = jnp.einsum("hqk,khd->qhd", weights, v, precision="highest")
     return out.reshape(length, -1).astype(qkv.dtype)

@@ -17,10 +17,33 @@ class Spans(NamedTuple):
     position: jax.Array
     count: jax.Array  # type: ignore[assignment]
     decodes: jax.Array
+    blind: jax.Array | None = None  # leading keys that a span does not see; for decodes only
 
     @property
     def is_decode(self) -> jax.Array:
         return jnp.arange(len(self.row)) < self.decodes
+
+    def first_visible(self, window: int | None) -> jax.Array:
+        """The first key that each span's first token sees."""
+        first = jnp.zeros_like(self.position) if self.blind is None else self.blind
+        if window:
+            first = jnp.maximum(first, self.position - window + 1)
+        return jnp.minimum(first, self.position)
+
+    def locate(self, rows: int) -> tuple[jax.Array, jax.Array]:
+        """Each row's span, and its offset there, which for padding is past the span's count."""
+        row = jnp.arange(rows)
+        span = jnp.maximum(((self.row <= row[:, None]) & (self.count > 0)).sum(1) - 1, 0)
+        return span, row - self.row[span]
+
+
+class KeyRanges(NamedTuple):
+    """The query in `row` against its sequence's keys from `first` to `last`, which may be none."""
+
+    row: jax.Array
+    sequence: jax.Array
+    first: jax.Array
+    last: jax.Array
 
 
 class QueryTiles(NamedTuple):
@@ -30,6 +53,7 @@ class QueryTiles(NamedTuple):
     row: jax.Array
     first: jax.Array  # the positions of its first and last tokens
     last: jax.Array
+    first_key: jax.Array  # the first that any of its tokens sees
     used: jax.Array
 
 
@@ -46,7 +70,7 @@ def expand(sizes: jax.Array, capacity: int) -> tuple[jax.Array, jax.Array]:
     return jnp.minimum(passed.sum(1), len(sizes) - 1), entry - jnp.where(passed, sizes, 0).sum(1)
 
 
-def query_tiles(spans: Spans, chosen: jax.Array, size: int, capacity: int) -> QueryTiles:
+def query_tiles(spans: Spans, chosen: jax.Array, size: int, capacity: int, window: int | None) -> QueryTiles:
     """Cut the chosen spans into tiles of at most `size` tokens."""
     tiles = jnp.where(chosen, (spans.count + size - 1) // size, 0)
     span, index = expand(tiles, capacity)
@@ -56,4 +80,7 @@ def query_tiles(spans: Spans, chosen: jax.Array, size: int, capacity: int) -> Qu
     last = jnp.where(jnp.arange(capacity) < used, last, -1)
     order = jnp.argsort(-last)
     row = spans.row[span] + index * size
-    return QueryTiles(spans.sequence[span][order], row[order], first[order], last[order], used)
+    first_key = spans.first_visible(window)[span]
+    if window:
+        first_key = jnp.maximum(first_key, first - window + 1)
+    return QueryTiles(*(field[order] for field in (spans.sequence[span], row, first, last, first_key)), used)

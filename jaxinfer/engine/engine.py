@@ -1,6 +1,7 @@
 """The loop: schedule a step, launch it, and record the step before it while the device works."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Limits, Scheduler, Step
+from jaxinfer.engine.speculation import Speculation, Speculator
 from jaxinfer.engine.stats import Stats
 
 
@@ -35,12 +37,15 @@ class Launcher(Protocol):
 
 
 class Engine:
-    def __init__(self, launcher: Launcher, limits: Limits, stats: Stats) -> None:
+    def __init__(
+        self, launcher: Launcher, limits: Limits, stats: Stats, speculation: Speculation | None = None
+    ) -> None:
         self._launcher, self._stats = launcher, stats
         self.scheduler = Scheduler(limits, stats)
+        self._speculator = speculation and Speculator(speculation, self.scheduler, stats)
         self.unfinished: set[Request] = set()
         self.overlap = True  # without it, each step is read before the next is scheduled
-        self._in_flight: list[Readout] = []
+        self._in_flight: tuple[Step, list[Readout]] = Step(), []
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -57,17 +62,24 @@ class Engine:
 
     def step(self) -> None:
         step = self.scheduler.schedule()
+        if self._speculator:
+            self._speculator.extend(step)
         readouts = []
         if step.chunks:
             readouts = self._launcher.launch(step)
             self._stats.steps += 1
             self._stats.computed_tokens += sum(chunk.count for chunk in step.chunks)
         if self.overlap:
-            readouts, self._in_flight = self._in_flight, readouts
+            (step, readouts), self._in_flight = self._in_flight, (step, readouts)
+        kept = (
+            iter(self._speculator.settle(step))
+            if self._speculator and step.drafts
+            else itertools.repeat(True)
+        )
         for readout in readouts:
-            self._record(readout)
+            self._record(readout, kept)
 
-    def _record(self, readout: Readout) -> None:
+    def _record(self, readout: Readout, kept: Iterator[bool]) -> None:
         tokens = [] if readout.tokens is None else np.asarray(readout.tokens).tolist()
         values, ranks, top_ids, top_values = map(np.asarray, readout.report or [()] * 4)
         values, ranks = values.tolist(), ranks.tolist()
@@ -77,7 +89,7 @@ class Engine:
             logprobs.append(request.logprobs_at(start + len(logprobs), values[row], ranks[row], *best))
 
         for row, request in enumerate(readout.requests):
-            if request.finish_reason:  # it ended while this step was in flight
+            if not next(kept) or request.finish_reason:  # a wrong draft, or it ended meanwhile
                 continue
             if readout.purpose is Purpose.DRAW:
                 request.unread -= 1

@@ -2,8 +2,8 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def _root(salt: str | None) -> bytes:
@@ -21,46 +21,81 @@ def extend_hashes(
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.holders = [0] * size
-        self.free = OrderedDict.fromkeys(range(size))  # next to be reused first; may still be cached
+    """Page p is on rank `p % ranks`. A sequence takes `run` pages from each rank in turn, from any rank on."""
+
+    def __init__(self, size: int, ranks: int = 1, run: int = 1) -> None:
+        self.holders, self._ranks, self._run = [0] * size, ranks, run
+        # For each rank, the next to be reused first. They may still be cached.
+        self._free = [OrderedDict.fromkeys(range(rank, size, ranks)) for rank in range(ranks)]
+        self.free: Mapping[int, None] = ChainMap(*self._free) if ranks > 1 else self._free[0]
         self.page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
         self.imported: set[int] = set()  # filled from a bundle, which holds the model's KV and no drafter's
+        self.drafted: set[int] = set()  # those that a draft model has read
+
+    def _rank(self, first_page: int, index: int) -> int:
+        return (first_page + index // self._run) % self._ranks
 
     def lookup(self, hashes: Iterable[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
-        found = []
+        found: list[int] = []
         for key in hashes:
-            if key not in self.page_by_hash:
+            page = self.page_by_hash.get(key)
+            # Another request may have computed the same prefix from another rank on.
+            if page is None or (found and page % self._ranks != self._rank(found[0], len(found))):
                 break
-            found.append(self.page_by_hash[key])
+            found.append(page)
         return found
+
+    def _first_rank(self, cached: Sequence[int]) -> int:
+        """A prefix hit inherits it. Otherwise it is the emptiest, so that short requests spread out."""
+        if cached:
+            return cached[0] % self._ranks
+        return max(range(self._ranks), key=lambda rank: len(self._free[rank]))
+
+    def room(self, cached: Sequence[int], wanted: int) -> int:
+        """How many of the wanted pages can follow these."""
+        left, first = [len(free) for free in self._free], self._first_rank(cached)
+        for page in cached:
+            left[page % self._ranks] -= not self.holders[page]
+        for count in range(wanted):
+            rank = self._rank(first, len(cached) + count)
+            if not left[rank]:
+                return count
+            left[rank] -= 1
+        return wanted
 
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
         """Hold the cached pages and that many more. Takes nothing if there are too few."""
-        if fresh + sum(page in self.free for page in cached) > len(self.free):
+        if self.room(cached, fresh) < fresh:
             return None
-        pages = list(cached)
+        first = self._first_rank(cached)
         for page in cached:
-            self.free.pop(page, None)
-        for _ in range(fresh):
-            page, _ = self.free.popitem(last=False)
-            if page in self._hash_by_page:
-                del self.page_by_hash[self._hash_by_page.pop(page)]
-            self.imported.discard(page)
-            pages.append(page)
-        for page in pages:
+            self._free[page % self._ranks].pop(page, None)
             self.holders[page] += 1
-        return pages
+        return [*cached, *(self._take(self._rank(first, len(cached) + i)) for i in range(fresh))]
+
+    def acquire_next(self, held: Sequence[int]) -> int | None:
+        rank = self._rank(held[0], len(held))
+        return self._take(rank) if self._free[rank] else None
+
+    def _take(self, rank: int) -> int:
+        page, _ = self._free[rank].popitem(last=False)
+        if page in self._hash_by_page:
+            del self.page_by_hash[self._hash_by_page.pop(page)]
+        self.imported.discard(page)
+        self.drafted.discard(page)
+        self.holders[page] = 1
+        return page
 
     def release(self, pages: Sequence[int]) -> None:
         # Last page first, so that a prefix outlives what follows it.
         for page in reversed(pages):
             self.holders[page] -= 1
             if not self.holders[page]:
-                self.free[page] = None
-                self.free.move_to_end(page, last=page in self._hash_by_page)
+                free = self._free[page % self._ranks]
+                free[page] = None
+                free.move_to_end(page, last=page in self._hash_by_page)
 
     def publish(self, page: int, key: bytes) -> None:
         if key not in self.page_by_hash:

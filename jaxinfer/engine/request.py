@@ -38,6 +38,12 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # at first admission
 
+    # With speculation.
+    unsettled: int = 0  # drafts that `computed` and `unread` count, but that may yet be rejected
+    imported: int = 0  # positions up to the end of its last imported page
+    undrafted: int = 0  # its last computed positions that a draft model has not read
+    drafted_pages: int = 0
+
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # from the second token on
     output_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)  # of a given output

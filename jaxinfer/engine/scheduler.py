@@ -6,7 +6,7 @@ scheduled counts as done: its pages may be published, read and even given to ano
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxinfer.engine.page_pool import PagePool, extend_hashes
 from jaxinfer.engine.request import Request
@@ -21,6 +21,14 @@ class Limits:
     page_size: int
     chunk_alignment: int = 1
     prefix_caching: bool = True
+    ranks: int = 1  # the devices that share the pages out
+    run: int = 1  # pages that a request takes from one rank before it moves to the next
+
+    @property
+    def longest(self) -> int:
+        """The tokens that one request can hold."""
+        laps, rest = divmod(self.pages // self.ranks, self.run)
+        return (laps * self.ranks * self.run + rest) * self.page_size
 
 
 class Chunk(NamedTuple):
@@ -32,6 +40,7 @@ class Chunk(NamedTuple):
     count: int  # type: ignore[assignment]
     draws: bool  # whether its last row gives the request's next token
     scored: range  # the given tokens that its rows predict and report on
+    draft: int = 0  # if its token is a guess, how far that is past the request's last known one
 
 
 @dataclass
@@ -42,13 +51,17 @@ class Step:
     decodes: int = 0
     rows: int = 0
     admitted: list[Chunk] = field(default_factory=list)
-    grown: list[Request] = field(default_factory=list)  # those whose last page is new
+    grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of a new page
+    # With speculation: who gets how many drafts, what the drafter must read first, and the device's answer.
+    drafts: list[tuple[Request, int]] = field(default_factory=list)
+    catch_up: list[tuple[int | None, int, int, int]] = field(default_factory=list)
+    verdicts: Any = None
 
 
 class Scheduler:
     def __init__(self, limits: Limits, stats: Stats) -> None:
         self.limits, self._stats = limits, stats
-        self.pool = PagePool(limits.pages)
+        self.pool = PagePool(limits.pages, limits.ranks, limits.run)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         self._free_seats = list(reversed(range(limits.seats)))
@@ -66,10 +79,10 @@ class Scheduler:
         request.kept_pages = []
 
     def schedule(self) -> Step:
-        for request in [request for request in self.running if not request.uncomputed]:
+        for request in [request for request in self.running if not (request.uncomputed or request.unsettled)]:
             self._unseat(request)
         step, preemptions = Step(), self._stats.preemptions
-        for request in list(self.running):
+        for request in [request for request in self.running if request.uncomputed]:
             if request.seat is None or not (room := self._room(step, request.uncomputed)):
                 break
             if self._grow(request, step):
@@ -104,7 +117,7 @@ class Scheduler:
         """Find a page for the next token, by preempting the newest requests if need be."""
         if request.computed < len(request.pages) * self.limits.page_size:
             return True
-        while (page := self.pool.acquire((), 1)) is None:
+        while not self.add_page(request, step):
             victim = next(reversed(self.running))
             self._unseat(victim)
             self.waiting[victim] = None
@@ -112,9 +125,13 @@ class Scheduler:
             self._stats.preemptions += 1
             if victim is request:
                 return False
-        request.pages += page
-        step.grown.append(request)
         return True
+
+    def add_page(self, request: Request, step: Step) -> bool:
+        if (page := self.pool.acquire_next(request.pages)) is not None:
+            step.grown.append((request, len(request.pages)))
+            request.pages.append(page)
+        return page is not None
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Takes pages for all known tokens at once, so that a prefill never stalls half done."""

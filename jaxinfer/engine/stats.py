@@ -11,6 +11,11 @@ class Stats:
     cached_tokens: int = 0  # prompt positions that the prefix cache supplied
     generated_tokens: int = 0
     preemptions: int = 0
+    drafts: int = 0  # times that a request got at least one drafted token
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    drafted_by_position: Counter[int] = field(default_factory=Counter)  # 0 is a step's first draft
+    accepted_by_position: Counter[int] = field(default_factory=Counter)
     compilations: int = 0  # programs compiled, or loaded from the compile cache
     compile_cache_hits: int = 0
     steps_by_bucket: Counter[tuple[str, int]] = field(default_factory=Counter)  # ("decode", 8), ...

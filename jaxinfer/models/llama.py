@@ -1,108 +1,98 @@
-"""The Llama decoder as Flax NNX modules. A parameter's path is its Hugging Face name."""
+"""The one decoder layer that Llama, Mistral and Qwen share."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from jaxinfer.models.config import ModelConfig
-from pallas_kernels.backend import Backend, Heads
-
-VOCAB_MULTIPLE = 128  # the embedding and the head get zero rows up to this, so that tiles divide them
-
-
-def attention_heads(config: ModelConfig) -> Heads:
-    return Heads(config.num_heads, config.num_kv_heads, config.head_dim)
+from jaxinfer.models.config import LayerConfig, ModelConfig
+from jaxinfer.models.layers import Build, Linear, RMSNorm, side_by_side
+from pallas_kernels.backend import Heads
+from pallas_kernels.kv_cache import HeadNorm, rotate, store
+from pallas_kernels.quantize import Rows
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class StepContext:
+def attention_heads(config: ModelConfig, shards: int = 1, window: int | None = None) -> Heads:
+    """One shard's."""
+    return Heads(config.num_heads // shards, config.num_kv_heads // shards, config.head_dim, window)
+
+
+class StepContext(NamedTuple):
     """What every layer of a step needs to know about its rows."""
 
     live: jax.Array  # rows from here on are padding
     rope: jax.Array
     slots: jax.Array  # where each row's K and V go
-    plan: Any  # the backend's attention work
-
-
-class Matrix(nnx.Module):
-    """A weight in the backend's layout. Its owner applies it, since one kernel often takes several."""
-
-    def __init__(self, rows: int, columns: int, dtype: DTypeLike, backend: Backend) -> None:
-        self.weight = nnx.Param(backend.pack(jnp.zeros((rows, columns), dtype)))
-
-
-class Embedding(Matrix):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        super().__init__(
-            config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE, config.hidden_size, dtype, backend
-        )
-        self.backend, self.vocab_size = backend, config.vocab_size
-
-    def __call__(self, token_ids: jax.Array) -> jax.Array:
-        return self.backend.embed(self.weight[...], token_ids)
-
-    def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        return self.backend.linear(hidden, [self.weight[...]], live, jnp.float32)[:, : self.vocab_size]
-
-
-class AddRMSNorm(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        self.weight = nnx.Param(jnp.ones(config.hidden_size, dtype))
-        self.backend, self.eps = backend, config.rms_norm_eps
-
-    def __call__(self, x: jax.Array, residual: jax.Array, live: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.backend.add_rms_norm(x, residual, self.weight[...], self.eps, live)
+    plans: dict[int, Any]  # the attention work for each window, where 0 is none
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        self.backend, self.heads = backend, attention_heads(config)
-        query_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.q_proj = Matrix(query_width, config.hidden_size, dtype, backend)
-        self.k_proj = Matrix(kv_width, config.hidden_size, dtype, backend)
-        self.v_proj = Matrix(kv_width, config.hidden_size, dtype, backend)
-        self.o_proj = Matrix(config.hidden_size, query_width, dtype, backend)
+    def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build, input_width: int) -> None:
+        self.build, self.heads = build, attention_heads(config, build.shards, layer.window)
+        self.width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear((width, input_width), build, layer.qkv, config.qkv_bias, multiple=1)
+            for width in (self.width, kv_width, kv_width)
+        )
+        self.q_norm, self.k_norm = (
+            RMSNorm(config.head_dim, config.rms_norm_eps, build) if config.qk_norm else None for _ in "qk"
+        )
+        self.o_proj = Linear((config.hidden_size, self.width), build, layer.o, config.o_bias)
+
+    def _by_head(self, linears: list[Linear], x: Rows, live: jax.Array) -> jax.Array:
+        projected = side_by_side(linears, x, live)
+        return projected.reshape(len(projected), -1, self.heads.dim)
+
+    def _rotate(self, x: jax.Array, norm: RMSNorm | None, step: StepContext) -> jax.Array:
+        return rotate(x, step.rope, HeadNorm(norm.weight[...], norm.eps) if norm else None)
+
+    def remember(self, x: Rows, cache: jax.Array, step: StepContext) -> jax.Array:
+        """Stores the rows' K and V, and no more."""
+        k, v = jnp.split(self._by_head([self.k_proj, self.v_proj], x, step.live), 2, axis=1)
+        return store(self._rotate(k, self.k_norm, step), v, step.slots, cache)
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, page_table: jax.Array, step: StepContext
+        self, x: Rows, cache: jax.Array, page_table: jax.Array, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
-        weights = [part.weight[...] for part in (self.q_proj, self.k_proj, self.v_proj)]
-        qkv = self.backend.linear(x, weights, step.live, x.dtype)
-        out, cache = self.backend.attention(
-            qkv, step.rope, step.slots, cache, page_table, step.plan, self.heads
-        )
-        return self.backend.linear(out, [self.o_proj.weight[...]], step.live, x.dtype), cache
+        heads, qkv = self.heads, self._by_head([self.q_proj, self.k_proj, self.v_proj], x, step.live)
+        q, k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+        q, k = self._rotate(q, self.q_norm, step), self._rotate(k, self.k_norm, step)
+        cache = store(k, v, step.slots, cache)
+        out = self.build.context.attend((q, k, v), cache, page_table, step.plans[heads.window or 0], heads)
+        return self.o_proj(self.build.gather(out.reshape(len(out), -1), self.width), step.live), cache
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        self.backend = backend
-        self.gate_proj = Matrix(config.intermediate_size, config.hidden_size, dtype, backend)
-        self.up_proj = Matrix(config.intermediate_size, config.hidden_size, dtype, backend)
-        self.down_proj = Matrix(config.hidden_size, config.intermediate_size, dtype, backend)
+    def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build) -> None:
+        shape = config.intermediate_size, config.hidden_size
+        self.gate_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
+        self.up_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
+        self.down_proj = Linear(shape[::-1], build, layer.down, config.mlp_bias)
 
-    def __call__(self, x: jax.Array, live: jax.Array) -> jax.Array:
-        wide = self.backend.swiglu(x, self.gate_proj.weight[...], self.up_proj.weight[...], live)
-        return self.backend.linear(wide, [self.down_proj.weight[...]], live, x.dtype)
+    def __call__(self, x: Rows, live: jax.Array) -> jax.Array:
+        gate, build = self.gate_proj, self.gate_proj.build
+        wide = build.backend.swiglu(
+            gate.operand(x, live), gate.projection, self.up_proj.projection, live, build.dtype
+        )
+        return self.down_proj(build.gather(wide, gate.width), live)
 
 
 class DecoderLayer(nnx.Module):
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        self.input_layernorm = AddRMSNorm(config, dtype, backend)
-        self.self_attn = Attention(config, dtype, backend)
-        self.post_attention_layernorm = AddRMSNorm(config, dtype, backend)
-        self.mlp = MLP(config, dtype, backend)
+    def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build) -> None:
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build)
+        self.self_attn = Attention(config, layer, build, config.hidden_size)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build)
+        self.mlp = MLP(config, layer, build)
 
     def __call__(
         self, x: jax.Array, residual: jax.Array, cache: jax.Array, page_table: jax.Array, step: StepContext
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The hidden state is `x + residual`. The next norm adds them, which saves a pass over memory."""
-        x, residual = self.input_layernorm(x, residual, step.live)
-        x, cache = self.self_attn(x, cache, page_table, step)
-        x, residual = self.post_attention_layernorm(x, residual, step.live)
-        return self.mlp(x, step.live), residual, cache
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """The hidden state is `x + residual`. The next norm adds them, which saves a pass over memory.
+
+        Returns those two, the cache, and the hidden state that entered.
+        """
+        normed, entering = self.input_layernorm(x, residual, step.live, feeds=self.self_attn.q_proj)
+        x, cache = self.self_attn(normed, cache, page_table, step)
+        normed, residual = self.post_attention_layernorm(x, entering, step.live, feeds=self.mlp.gate_proj)
+        return self.mlp(normed, step.live), residual, cache, entering

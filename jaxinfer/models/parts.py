@@ -1,52 +1,67 @@
 """The model as the parts that programs call, each split once into a structure and a flat list of weights."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from jaxinfer.models.config import EMBEDDING, HEAD, ModelConfig
-from jaxinfer.models.llama import AddRMSNorm, DecoderLayer, Embedding
-from pallas_kernels.backend import Backend
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.layers import Build, RMSNorm, Split, Vocabulary
+from jaxinfer.models.llama import DecoderLayer
 
 M = TypeVar("M", bound=nnx.Module)
+
+
+class Slot(NamedTuple):
+    """A weight as one device holds it: padded and packed."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    shards: int
 
 
 class Part(Generic[M]):
     """Walking a module on every call would cost more than a decode step, so programs take bare arrays."""
 
-    def __init__(self, build: Callable[[], M]) -> None:
-        self._graph, state = nnx.split(nnx.eval_shape(build))
+    def __init__(self, make: Callable[[], M], shards: int) -> None:
+        self._graph, state = nnx.split(nnx.eval_shape(make))
         self._tree = jax.tree.structure(state)
-        self.shapes = {".".join(map(str, path)): value.shape for path, value in nnx.to_flat_state(state)}
+        self._slots = {
+            ".".join(map(str, path)): Slot(
+                value.shape, value.dtype, shards if isinstance(value, Split) else 1
+            )
+            for path, value in nnx.to_flat_state(state)
+        }
+
+    def slots(self, prefix: str) -> dict[str, Slot]:
+        """By name, in the order that `bind` takes."""
+        return {prefix + name: slot for name, slot in self._slots.items()}
 
     def bind(self, weights: Sequence[jax.Array]) -> M:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
 
 class ModelParts:
-    def __init__(self, config: ModelConfig, dtype: DTypeLike, backend: Backend) -> None:
-        self.embedding = Part(lambda: Embedding(config, dtype, backend))
-        self.layer = Part(lambda: DecoderLayer(config, dtype, backend))
-        self.norm = Part(lambda: AddRMSNorm(config, dtype, backend))
-
-        self.embedding_names = [EMBEDDING]
-        self.layer_names = [
-            [f"model.layers.{index}.{name}" for name in self.layer.shapes]
-            for index in range(config.num_layers)
-        ]
-        self.norm_names = ["model.norm.weight"]
-        self.head_names = [EMBEDDING if config.tie_word_embeddings else HEAD]
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each weight's shape on the device, padded and packed."""
-        groups: list[tuple[Part, list[str]]] = [(self.layer, names) for names in self.layer_names]
-        groups += [(self.embedding, self.embedding_names), (self.embedding, self.head_names)]
-        groups += [(self.norm, self.norm_names)]
-        return {
-            name: shape
-            for part, names in groups
-            for name, shape in zip(names, part.shapes.values(), strict=True)
+    def __init__(self, config: ModelConfig, build: Build) -> None:
+        vocabulary = partial(Vocabulary, config.vocab_size, config.hidden_size, build)
+        self.embedding = Part(vocabulary, build.shards)
+        self.head = Part(partial(vocabulary, config.head_scheme), build.shards)
+        self.norm = Part(partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build), build.shards)
+        self.layers = {
+            kind: Part(partial(DecoderLayer, config, kind, build), build.shards)
+            for kind in set(config.layers)
         }
+
+        self.embedding_slots = self.embedding.slots("model.embed_tokens.")
+        self.head_slots = self.embedding_slots if config.tie_word_embeddings else self.head.slots("lm_head.")
+        self.norm_slots = self.norm.slots("model.norm.")
+        self.layer_slots = [
+            self.layers[kind].slots(f"model.layers.{index}.") for index, kind in enumerate(config.layers)
+        ]
+
+    def slots(self) -> dict[str, Slot]:
+        groups = self.embedding_slots, *self.layer_slots, self.norm_slots, self.head_slots
+        return {name: slot for group in groups for name, slot in group.items()}

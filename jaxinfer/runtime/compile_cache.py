@@ -30,11 +30,11 @@ def _source_digest() -> str:
 
 
 class CompileCache:
-    def __init__(self, device: jax.Device) -> None:
+    def __init__(self, mesh: jax.sharding.Mesh) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "jaxinfer"
         setting = os.environ.get("JAXINFER_CACHE_DIR", str(default))
-        self._folder = Path(setting).expanduser() if setting else None
-        self._device = device
+        self._folder = Path(setting).expanduser() if setting and not mesh.is_multi_process else None
+        self._devices, device = list(mesh.devices.flat), mesh.local_devices[0]
         self._context = repr(
             (
                 _source_digest(),
@@ -42,7 +42,7 @@ class CompileCache:
                 environment.compiler_versions(device),
                 environment.xla_flags(device),
                 environment.cpu_features() if device.platform == "cpu" else device.device_kind,
-                device.id,
+                mesh.device_ids.tolist(),
             )
         )
 
@@ -62,7 +62,7 @@ class CompileCache:
             return None
         code, in_tree, out_tree = pickle.loads(payload)
         return serialize_executable.deserialize_and_load(
-            code, in_tree, out_tree, self._device.client, [self._device]
+            code, in_tree, out_tree, self._devices[0].client, self._devices
         )
 
     def store(self, description: str, compiled: jax.stages.Compiled) -> None:

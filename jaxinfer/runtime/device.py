@@ -1,4 +1,4 @@
-"""Picking the device, the dtype and the backend, and finding out how much memory is ours."""
+"""Picking the devices, the dtype and the backend, and finding out how much memory is ours."""
 
 import ctypes
 import logging
@@ -8,10 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
+from jax.sharding import Mesh
 
 from jaxinfer.config import EngineOptions
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.layers import TENSOR_AXIS
+from jaxinfer.runtime.hosts import least_of_all
 from pallas_kernels.backend import Backend
+from pallas_kernels.context import CONTEXT_AXIS
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
 
@@ -34,9 +38,66 @@ def open_device(memory_share: float) -> jax.Device:
             del os.environ[_FRACTION_VARIABLES[0]]
 
 
-def usable_bytes(device: jax.Device, memory_share: float) -> int:
+def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:
+    tensor, context = options.tensor_parallel_size, options.decode_context_parallel_size
+    sizes = [size for size in range(1, config.num_kv_heads + 1) if config.num_kv_heads % size == 0]
+    if tensor not in sizes:
+        raise ValueError(
+            f"tensor_parallel_size={tensor} does not divide the model's {config.num_kv_heads} KV heads. "
+            f"Use {_either(sizes)}. For more devices, add decode_context_parallel_size, which can be any size."
+        )
+    default, count = open_device(options.gpu_memory_utilization), tensor * context
+    asked = f"tensor_parallel_size={tensor} with decode_context_parallel_size={context}"
+    everyone, local = jax.devices(default.platform), jax.local_devices(backend=default.platform)
+    if options.devices is not None:
+        devices = [_find_device(device, everyone) for device in options.devices]
+        if len(devices) != count or len(set(devices)) != count or len({d.device_kind for d in devices}) > 1:
+            raise ValueError(
+                f"{asked} takes {count} different devices of one kind, not {devices}. Change either."
+            )
+    elif count > len(everyone):
+        raise ValueError(
+            f"{asked} takes {count} devices, and JAX has {len(everyone)}. Use a tensor_parallel_size of "
+            f"{_either([size for size in sizes if size <= len(everyone)])}, and keep the product of the two sizes "
+            f"at or under {len(everyone)}."
+            + " To split a CPU, set JAX_NUM_CPU_DEVICES."
+            * (default.platform == "cpu")
+        )
+    else:
+        devices = [default] if count == 1 else (local if count <= len(local) else everyone)[:count]
+    hosts = {device.process_index for device in devices}
+    if hosts != {jax.process_index()} and len(hosts) < jax.process_count():
+        raise ValueError(
+            f"The devices of {asked} are on {len(hosts)} of {jax.process_count()} processes. "
+            "Pass devices= of this process alone, or some of every process."
+        )
+    return Mesh(np.array(devices).reshape(context, tensor), (CONTEXT_AXIS, TENSOR_AXIS))
+
+
+def _either(sizes: list[int]) -> str:
+    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))
+
+
+def _find_device(device: object, everyone: list[jax.Device]) -> jax.Device:
+    if isinstance(device, jax.Device):
+        return device
+    if type(device) is not int or not 0 <= device < len(everyone):
+        raise ValueError(
+            f"devices has {device!r}. Give JAX devices, or indices from 0 to {len(everyone) - 1}."
+        )
+    return everyone[device]
+
+
+def usable_bytes(mesh: Mesh, memory_share: float) -> int:
+    """What the tightest device has."""
+    local = mesh.local_devices
+    least = min(_usable_bytes(device, memory_share, len(local)) for device in local)
+    return least_of_all(least) if mesh.is_multi_process else least
+
+
+def _usable_bytes(device: jax.Device, memory_share: float, local_devices: int) -> int:
     if device.platform == "cpu":
-        return psutil.virtual_memory().available
+        return psutil.virtual_memory().available // local_devices
     stats = device.memory_stats() or {}
     total = _cuda_memory(device) if "cuda" in device.client.platform_version else stats["bytes_limit"]
     return min(int(total * memory_share), stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0))

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
-from jaxinfer.runtime.forward import Targets
 from jaxinfer.runtime.logits import floats, integers
 from jaxinfer.runtime.seats import Option
+from jaxinfer.runtime.step_rows import Targets
 
 
 def gumbel_noise(

@@ -1,27 +1,20 @@
 """The jitted parts of a step: from who runs, through the layers, to the final hidden states and logits."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.config import LayerConfig, ModelConfig
+from jaxinfer.models.layers import Build
 from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import ModelParts
-from pallas_kernels.backend import Backend
-from pallas_kernels.spans import Spans
+from jaxinfer.runtime.step_rows import StepRows, Targets, slots_of
 
 Arrays = Sequence[jax.Array]
-
-
-class Targets(NamedTuple):
-    """For each row of logits, the token that it predicts. Padding has a negative seat."""
-
-    seat: jax.Array
-    position: jax.Array
 
 
 class States(NamedTuple):
@@ -33,13 +26,13 @@ class States(NamedTuple):
 
 
 class Forward:
-    def __init__(
-        self, config: ModelConfig, dtype: np.dtype, backend: Backend, page_size: int, max_length: int
-    ) -> None:
-        self.parts = ModelParts(config, dtype, backend)
-        self._backend, self._heads, self._dtype = backend, attention_heads(config), dtype
-        self._page_size, self._max_length = page_size, max_length
-        self._layer = jax.jit(lambda weights, *args: self.parts.layer.bind(weights)(*args))  # traced once
+    def __init__(self, config: ModelConfig, build: Build, page_size: int) -> None:
+        self.parts = ModelParts(config, build)
+        self._config, self._build, self._page_size = config, build, page_size
+        self._layer = jax.jit(self._call_layer, static_argnums=0)  # traced once for each kind
+
+    def _call_layer(self, kind: LayerConfig, weights: Arrays, *args: Any) -> tuple[jax.Array, ...]:
+        return self.parts.layers[kind].bind(weights)(*args)
 
     def begin(
         self,
@@ -52,24 +45,27 @@ class Forward:
         *,
         rows: int,
         decode_only: bool,
-    ) -> tuple[jax.Array, jax.Array, jax.Array, StepContext, Targets]:
-        """`batch` is the number of decodes, then each chunk's seat, first row and size."""
-        seat, first_row, count = batch[1:].reshape(3, -1)
-        spans = Spans(seat, first_row, computed[seat, 0], count, batch[0])
-        row = jnp.arange(rows)
-        span = row if decode_only else ((first_row <= row[:, None]) & (count > 0)).sum(1) - 1
-        offset = row - first_row[span]
-        real = offset < count[span]
-        owner, position = seat[span], jnp.where(real, spans.position[span] + offset, 0)
-        slots = pages[owner, position // self._page_size] * self._page_size + position % self._page_size
+        advance: bool,
+    ) -> tuple[jax.Array, jax.Array, jax.Array, StepContext, Targets, jax.Array]:
+        """The seats' new lengths, the hidden state's two terms, and the rows' context, targets and tokens."""
+        build, step = self._build, StepRows(batch, computed, rows, decode_only)
+        heads = partial(attention_heads, self._config, build.shards)
         context = StepContext(
-            live=(first_row + count).max(),
-            rope=rope[position].view(self._dtype),
-            slots=jnp.where(real, slots, -1),
-            plan=self._backend.plan_attention(spans, rows, self._heads, self._max_length, decode_only),
+            live=step.live,
+            rope=rope[step.position].view(build.dtype),
+            slots=build.context.own_slots(
+                slots_of(pages, step.seat, step.position, step.real, self._page_size)
+            ),
+            plans={
+                window or 0: build.context.plan(step.spans, rows, heads(window), decode_only)
+                for window in dict.fromkeys(layer.window for layer in self._config.layers)
+            },
         )
-        x = self.parts.embedding.bind(embedding)(tokens[owner, position])
-        return computed.at[seat, 0].add(count), x, jnp.zeros_like(x), context, Targets(owner, position + 1)
+        fed = tokens[step.seat, step.position]
+        x = self.parts.embedding.bind(embedding).embed(fed)
+        if advance:
+            computed = computed.at[step.spans.sequence, 0].add(step.spans.count)
+        return computed, x, jnp.zeros_like(x), context, Targets(step.seat, step.position + 1), fed
 
     def layers(
         self,
@@ -79,12 +75,17 @@ class Forward:
         weights: Sequence[Arrays],
         pages: jax.Array,
         context: StepContext,
-    ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-        updated = []
-        for layer_weights, cache in zip(weights, caches, strict=True):
-            x, residual, cache = self._layer(layer_weights, x, residual, cache, pages, context)
+        *,
+        kinds: Sequence[LayerConfig],
+        taps: Sequence[int],
+    ) -> tuple[list[jax.Array], jax.Array, jax.Array, list[jax.Array]]:
+        """Also returns the hidden states that enter the tapped ones among these layers."""
+        updated, entering = [], []
+        for kind, layer_weights, cache in zip(kinds, weights, caches, strict=True):
+            x, residual, cache, entered = self._layer(kind, layer_weights, x, residual, cache, pages, context)
             updated.append(cache)
-        return updated, x, residual
+            entering.append(entered)
+        return updated, x, residual, [entering[tap] for tap in taps]
 
     def finish(
         self,
@@ -101,8 +102,11 @@ class Forward:
             *(lax.dynamic_update_slice_in_dim(*pair, 0, 0) for pair in zip(states, new, strict=True))
         )
 
-    def head(self, states: States, head: Arrays, rows: jax.Array) -> tuple[jax.Array, Targets]:
-        """Logits for the chosen rows. Negative ones, which come last, are padding."""
+    def head(self, states: States, head: Arrays, rows: jax.Array, *, width: int) -> tuple[jax.Array, Targets]:
+        """Logits of `width` tokens for the chosen rows. Negative rows, which come last, are padding."""
         hidden, seat, position = (field.at[jnp.maximum(rows, 0)].get(mode="clip") for field in states)
-        logits = self.parts.embedding.bind(head).logits(hidden.view(self._dtype), (rows >= 0).sum())
+        logits = self.parts.head.bind(head).logits(hidden.view(self._build.dtype), (rows >= 0).sum())[
+            :, :width
+        ]
+        logits = jnp.pad(logits, [(0, 0), (0, width - logits.shape[1])], constant_values=-jnp.inf)
         return logits, Targets(jnp.where(rows < 0, -1, seat), position)

@@ -9,7 +9,8 @@ import numpy as np
 from jaxinfer.config import EngineOptions
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.models.config import ModelConfig
-from pallas_kernels.backend import Backend
+from jaxinfer.models.eagle_config import EagleConfig
+from pallas_kernels.backend import SEGMENT, Backend
 
 logger = logging.getLogger("jaxinfer")
 
@@ -18,6 +19,7 @@ CPU_POOL_LIMIT = 4 * 10**9  # reached only if one request of max_model_len needs
 MAX_POOL_TOKENS = 2**22  # a small model need not fill a large card
 MAX_SAMPLED_ROWS = 256
 MAX_SCORED_ROWS = 1024
+USEFUL_VERIFY_ROWS = {"cpu": 32, "gpu": 256}  # beyond these, rows cost too much for drafts to pay
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,27 @@ class Layout:
     # The seat tables are rounded up, so that engines of similar sizes share their compiled programs.
     @property
     def table_rows(self) -> int:
-        return max(64, self.decode_buckets[-1])
+        return max(64, smallest_fit(self.decode_buckets, self.limits.seats))
 
     @property
     def table_length(self) -> int:
         return self.max_length + -self.max_length % 2048
+
+    @property
+    def buckets(self) -> list[tuple[int, bool]]:
+        """Each size of step, and whether all its rows decode."""
+        return [(rows, True) for rows in self.decode_buckets] + [
+            (rows, False) for rows in self.prefill_buckets
+        ]
+
+    @property
+    def draft_buckets(self) -> tuple[int, ...]:
+        """For a drafter's pass, which has a row for each request."""
+        top = min(self.limits.seats, self.sample_buckets[-1])
+        return _ladder(self.sample_buckets[0], top)
+
+    def span_capacity(self, rows: int, decode_only: bool) -> int:
+        return rows if decode_only else min(rows, self.table_rows)
 
 
 def smallest_fit(buckets: tuple[int, ...], rows: int) -> int:
@@ -55,10 +73,33 @@ def _gigabytes(size: float) -> str:
     return f"{size / 1e9:.3g} GB"
 
 
+def weight_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> int:
+    shapes = config.tensor_shapes() if config else {}
+    return sum(
+        math.prod(shape)
+        * (1 if name + "_scale" in shapes else 4 if name.endswith("_scale") else dtype.itemsize)
+        for name, shape in shapes.items()
+    )
+
+
+def token_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> int:
+    """Of one position's KV."""
+    decoder = config.decoder if isinstance(config, EagleConfig) else config
+    return 2 * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim * dtype.itemsize if decoder else 0
+
+
 def plan_layout(
-    options: EngineOptions, config: ModelConfig, dtype: np.dtype, backend: Backend, on_cpu: bool, memory: int
+    options: EngineOptions,
+    config: ModelConfig,
+    dtype: np.dtype,
+    backend: Backend,
+    on_cpu: bool,
+    memory: int,
+    drafts: int = 0,
+    drafter: ModelConfig | EagleConfig | None = None,
 ) -> Layout:
-    """Refuses what does not fit in `memory` bytes, before anything is loaded."""
+    """Refuses what does not fit in `memory` bytes on each device, before anything is loaded."""
+    shards, ranks = options.tensor_parallel_size, options.decode_context_parallel_size
     asked_length = options.max_model_len if options.max_model_len != -1 else None
     if asked_length and asked_length > config.max_length:
         raise ValueError(
@@ -71,13 +112,16 @@ def plan_layout(
     step_rows = min(step_rows, seats * (length + backend.chunk_alignment))
 
     smallest = 2 if on_cpu else 8
-    decode_buckets = _ladder(smallest, seats, (192,) if backend.name == "hopper" else ())
+    decode_rows = min(seats * (drafts + 1), step_rows)
+    if options.speculative_config and options.speculative_config.adaptive:
+        decode_rows = max(seats, min(decode_rows, USEFUL_VERIFY_ROWS["cpu" if on_cpu else "gpu"]))
+    decode_buckets = _ladder(smallest, decode_rows, (192,) if backend.name == "hopper" else ())
     prefill_buckets = _ladder(16 if on_cpu else 64, step_rows)
     sampled_rows = min(64 if on_cpu else MAX_SAMPLED_ROWS, max(step_rows, smallest))
     sample_buckets = _ladder(smallest, sampled_rows)
     scored_rows = sample_buckets[-1] if on_cpu else min(MAX_SCORED_ROWS, prefill_buckets[-1])
 
-    weight_bytes = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize
+    weights = weight_bytes(config, dtype) // shards + weight_bytes(drafter, dtype)
     activation_bytes = dtype.itemsize if backend.name == "hopper" else 8
     working_bytes = (
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
@@ -85,19 +129,26 @@ def plan_layout(
         + (2 * seats + 64 + config.head_dim) * length * 4
         + 2**28
     )
-    page_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * page_size * dtype.itemsize
-    room = (memory - weight_bytes - working_bytes) // page_bytes
+    page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size
+    if drafter:  # its states, and those that it taps
+        working_bytes += prefill_buckets[-1] * 12 * config.hidden_size * activation_bytes
+    if isinstance(drafter, EagleConfig):
+        page_bytes += ranks * drafter.decoder.hidden_size * dtype.itemsize
+    if ranks > 1:  # an extend gathers one layer of one request's KV
+        working_bytes += (length + ranks * SEGMENT) * token_bytes(config, dtype) // config.num_layers
+    room = (memory - weights - working_bytes) // page_bytes
     more_memory = "Free some memory" if on_cpu else "Raise gpu_memory_utilization"
     if room < 1:
         raise ValueError(
-            f"The model does not fit: it needs {_gigabytes(weight_bytes)} for {dtype} weights and "
+            f"The model does not fit: it needs {_gigabytes(weights)} for {'quantised' if config.schemes() else dtype} weights and "
             f"{_gigabytes(working_bytes)} to work in, and {_gigabytes(memory)} is available. "
             f"{more_memory}, lower max_num_batched_tokens, or use a smaller model."
         )
 
-    pages = options.num_gpu_blocks_override
+    pages = options.num_gpu_blocks_override  # of one rank
     if pages is None:
-        one_request = -(-length // page_size)
+        laps, rest = divmod(length, ranks * SEGMENT)
+        one_request = -(-(laps * SEGMENT + min(rest, SEGMENT)) // page_size)
         pages = min(room, max(MAX_POOL_TOKENS // page_size, one_request))
         # Programs are compiled for the pool's size, which should not follow every change in free memory.
         pages = max(pages - pages % (1 << max(0, pages.bit_length() - 6)), min(pages, one_request))
@@ -110,7 +161,17 @@ def plan_layout(
             f"Set num_gpu_blocks_override to {room} or less."
         )
 
-    capacity = pages * page_size
+    limits = Limits(
+        seats,
+        step_rows,
+        pages * ranks,
+        page_size,
+        backend.chunk_alignment,
+        options.enable_prefix_caching,
+        ranks,
+        SEGMENT // page_size,
+    )
+    capacity = limits.longest
     if capacity < length:
         cure = "Raise num_gpu_blocks_override" if on_cpu or options.num_gpu_blocks_override else more_memory
         if asked_length:
@@ -121,9 +182,7 @@ def plan_layout(
         logger.warning(f"max_model_len is {capacity}, all that the KV pool holds. {cure} to get {length}.")
 
     return Layout(
-        limits=Limits(
-            seats, step_rows, pages, page_size, backend.chunk_alignment, options.enable_prefix_caching
-        ),
+        limits=limits,
         max_length=min(length, capacity),
         length_set_by_pool=capacity < length,
         max_logprobs=config.vocab_size if options.max_logprobs == -1 else options.max_logprobs,

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.runtime.forward import Targets
 from jaxinfer.runtime.logprobs import row_sums, total_weight
 from jaxinfer.runtime.seats import BAD_WORD_SPELLINGS, MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED, Option
+from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.sampling_params import MAX_LOGIT_BIAS
 
 _LARGEST = np.finfo(np.float32).max

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.runtime.forward import Targets
+from jaxinfer.runtime.step_rows import Targets
 
 _GROUP = 64  # logits that the first round of top-k stands for by their maximum
 

@@ -12,11 +12,11 @@ from jaxinfer.engine.engine import Purpose
 from jaxinfer.engine.request import Request
 from jaxinfer.runtime import logits as stages
 from jaxinfer.runtime.draw import draw, greedy
-from jaxinfer.runtime.forward import Targets
 from jaxinfer.runtime.layout import Layout, smallest_fit
 from jaxinfer.runtime.logprobs import Report, report
 from jaxinfer.runtime.programs import Run
 from jaxinfer.runtime.seats import Seats
+from jaxinfer.runtime.step_rows import Targets
 
 SHORT_HISTORY = 4096
 TOP_BUCKETS = (1, 20, 128, 1024)

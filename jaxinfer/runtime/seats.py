@@ -50,7 +50,9 @@ class Option(IntEnum):
 
 
 class Seats(NamedTuple):
-    computed: jax.Array  # one column: the positions that have their KV
+    computed: (
+        jax.Array
+    )  # two columns: the positions that have their KV, and those up to the last imported one
     tokens: jax.Array
     pages: jax.Array
     options: jax.Array
@@ -58,7 +60,7 @@ class Seats(NamedTuple):
 
 def table_widths(layout: Layout, vocab_size: int) -> tuple[int, ...]:
     length = layout.table_length
-    return 1, length, length // layout.limits.page_size, Option.ALLOWED + -(-vocab_size // 32)
+    return 2, length, length // layout.limits.page_size, Option.ALLOWED + -(-vocab_size // 32)
 
 
 def write_cells(seats: Seats, cells: jax.Array) -> Seats:
@@ -77,12 +79,12 @@ def write_cells(seats: Seats, cells: jax.Array) -> Seats:
 def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarray:
     """The writes that must precede this step."""
     _, tokens, pages, options = np.cumsum((0, *widths[:-1])).tolist()
-    grown = [(request.seat, pages + len(request.pages) - 1, request.pages[-1]) for request in step.grown]
+    grown = [(request.seat, pages + index, request.pages[index]) for request, index in step.grown]
     runs = [np.array(grown, np.int32).reshape(-1, 3).T]
     for chunk in step.admitted:
         request = chunk.request
         assert request.seat is not None
-        values = {0: [chunk.position], tokens: request.token_ids, pages: request.pages}
+        values = {0: [chunk.position, request.imported], tokens: request.token_ids, pages: request.pages}
         values |= {options + column: run for column, run in _options(request, vocab_size).items()}
         for start, run in values.items():
             cells = np.empty((3, len(run)), np.int32)

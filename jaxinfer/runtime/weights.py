@@ -1,20 +1,29 @@
-"""The weights on the device: casting, padding, checksums, dummy values, and parking them on the host."""
+"""The weights on the devices: casting, quantising, padding, checksums, dummy values, and parking them."""
 
 import hashlib
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
 
+from jaxinfer.checkpoint.quantize import quantize_weight
+from jaxinfer.models.layers import TENSOR_AXIS, Build
+from jaxinfer.models.parts import Slot
 from jaxinfer.runtime.programs import Programs
 from pallas_kernels.backend import Backend
 
 _CHECKSUM_KEYS = (0x9E3779B9, 0x7F4A7C15)
+_DERIVED = ("weight_scale", "weight_sums")  # what placing a weight can make besides
+_DUMMY_CONSTANTS = {"input_scale": 0.05, "input_zero_point": -3.0, "d2t": 0}
+
+Shape = tuple[int, ...]
 
 
 def _scramble(x: jax.Array) -> jax.Array:
@@ -24,45 +33,57 @@ def _scramble(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def _checksum(tensor: jax.Array) -> jax.Array:
-    """A wrapping sum of hashes of (index, value). It adds up in any order, and so across shards."""
+def _checksum(tensor: jax.Array, rows: int, shards: int) -> jax.Array:
+    """A wrapping sum of hashes of (index, value), over the first `rows` rows of all shards together."""
     bits = tensor.reshape(-1).view(f"u{tensor.dtype.itemsize}").astype(jnp.uint32)
-    place = _scramble(jnp.arange(tensor.size, dtype=jnp.uint32))
-    words = tuple(_scramble(bits + place * np.uint32(key)) for key in _CHECKSUM_KEYS)
-    return jnp.stack(
-        jax.lax.reduce(words, (np.uint32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
-    )
+    index = jnp.arange(tensor.size, dtype=jnp.uint32)
+    if shards > 1:
+        index += lax.axis_index(TENSOR_AXIS).astype(jnp.uint32) * np.uint32(tensor.size)
+    real = index < np.uint32(rows * math.prod(tensor.shape[1:]))
+    words = tuple(_scramble(bits + _scramble(index) * np.uint32(key)) * real for key in _CHECKSUM_KEYS)
+    own = jnp.stack(lax.reduce(words, (np.uint32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,)))
+    return lax.psum(own, TENSOR_AXIS) if shards > 1 else own
 
 
-def _place(source: jax.Array, dtype: np.dtype, size: int, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    """A matrix gets zero rows until it has `size` elements."""
-    placed = tensor = source.astype(dtype)
-    if tensor.ndim == 2:
-        placed = backend.pack(jnp.pad(tensor, [(0, size // tensor.shape[1] - len(tensor)), (0, 0)]))
-    return placed, _checksum(tensor)
+def _padded_rows(slot: Slot, shape: Shape) -> int:
+    """Packing may pad a matrix's columns, or fold its rows into a third axis."""
+    return math.prod(slot.shape) // shape[1] if len(slot.shape) == 3 else slot.shape[0]
 
 
-def _dummy(seed: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+def _place(
+    source: jax.Array, *, kind: str, slots: dict[str, Slot], rows: int, backend: Backend
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+    """What a device holds of one stored tensor, by kind, and the checksums."""
+    slot = slots[kind]
+    tensors = {kind: source.astype(slot.dtype)}
+    if slot.dtype.itemsize == 1 and source.dtype != slot.dtype:
+        values, scale = quantize_weight(source, "int8" if slot.dtype == np.int8 else "fp8")
+        tensors = {kind: values, "weight_scale": scale[:, 0].astype(jnp.float32)}
+    checksums = {name: _checksum(tensor, rows, slot.shards) for name, tensor in tensors.items()}
+    if "weight_sums" in slots:
+        tensors["weight_sums"] = tensors[kind].sum(1, dtype=jnp.int32)
+
+    def fitted(tensor: jax.Array) -> jax.Array:
+        spare = _padded_rows(slot, source.shape) - len(tensor)
+        tensor = jnp.pad(tensor, [(0, spare)] + [(0, 0)] * (tensor.ndim - 1))
+        return backend.pack(tensor) if tensor.ndim == 2 else tensor
+
+    return {name: fitted(tensor) for name, tensor in tensors.items()}, checksums
+
+
+def _dummy(seed: jax.Array, shape: Shape, dtype: np.dtype, is_bias: bool) -> jax.Array:
     noise = jax.random.normal(jax.random.wrap_key_data(seed, impl="threefry2x32"), shape, jnp.float32)
-    return (1 + noise / 8 if len(shape) == 1 else noise * shape[1] ** -0.5).astype(dtype)
+    return (noise * shape[1] ** -0.5 if len(shape) == 2 else (not is_bias) + noise / 8).astype(dtype)
 
 
 class Weights:
     def __init__(
-        self,
-        programs: Programs,
-        dtype: np.dtype,
-        backend: Backend,
-        device_shapes: Mapping[str, tuple[int, ...]],
+        self, programs: Programs, build: Build, shapes: Mapping[str, Shape], slots: Mapping[str, Slot]
     ) -> None:
-        self._programs, self._dtype, self._backend, self._device_shapes = (
-            programs,
-            dtype,
-            backend,
-            device_shapes,
-        )
+        """`shapes` are those of the stored tensors."""
+        self._programs, self._build, self._shapes, self._slots = programs, build, shapes, slots
         self.arrays: dict[str, jax.Array] = {}
-        self._parked: dict[str, np.ndarray] = {}
+        self._parked: dict[str, tuple[Shape, jax.sharding.Sharding, dict[jax.Device, np.ndarray]]] = {}
         self._checksums: dict[str, bytes] = {}
 
     @property
@@ -70,38 +91,66 @@ class Weights:
         named = (name.encode() + checksum for name, checksum in sorted(self._checksums.items()))
         return hashlib.sha256(b"".join(named)).hexdigest()
 
-    def load(self, tensors: Mapping[str, Any]) -> Iterator[None]:
-        """Copies each tensor in, and lets go of the one that it replaces before it reads the next."""
-        for name in tensors:
-            self._put(name, tensors[name])
+    def select(self, names: Iterable[str]) -> list[jax.Array]:
+        return [self.arrays[name] for name in names]
+
+    def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
+        """Copies each tensor in, and lets go of the one that it replaces before it reads the next.
+
+        None gives dummy weights. A float weight of an 8-bit layer is quantised, and so brings its scale.
+        """
+        for name in self._shapes:
+            if tensors is not None and name in tensors:
+                self._put(name, tensors[name])
+            elif tensors is None and not name.endswith(_DERIVED):
+                self._put(name, self._make_dummy(name))
             yield
 
-    def load_dummy(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[None]:
-        for name, shape in shapes.items():
-            seed = np.array([0, zlib.crc32(name.encode())], np.uint32)
-            make = partial(_dummy, shape=shape, dtype=self._dtype)
-            self._put(name, self._programs.run(("dummy weights", shape), make, seed))
-            yield
+    def _make_dummy(self, name: str) -> Any:
+        shape, kind, dtype = self._shapes[name], name.rpartition(".")[2], self._build.dtype
+        if kind in _DUMMY_CONSTANTS:
+            return np.full(shape, _DUMMY_CONSTANTS[kind], self._slots[name].dtype)
+        make = partial(_dummy, shape=shape, dtype=dtype, is_bias=kind == "bias")
+        seed = np.array([0, zlib.crc32(name.encode())], np.uint32)
+        return self._programs.run(("dummy weights", shape, kind), make, seed).addressable_data(0)
 
     def _put(self, name: str, source: Any) -> None:
+        kind, slot = name.rpartition(".")[2], self._slots[name]
+        prefix = name.removesuffix(kind)
         if source.dtype == np.float64:  # our programs have no 64-bit types
             with jax.enable_x64(True):
                 source = source.astype(np.float32)
-        source = jax.device_put(source, self._programs.device)
-        size = math.prod(self._device_shapes[name])
-        place = partial(_place, dtype=self._dtype, size=size, backend=self._backend)
-        key = "weights", source.shape, source.dtype.name, size
-        placed, checksum = self._programs.run(key, place, source)
-        self._checksums[name] = np.asarray(checksum).tobytes()
-        self.arrays[name] = placed
-        self._parked.pop(name, None)
+        if kind == "weight_scale":
+            source = np.broadcast_to(
+                np.asarray(source, np.float32).ravel(), self._shapes[prefix + "weight"][0]
+            )
+        elif slot.shape == (1,):
+            source = np.asarray(source).reshape(1)
+
+        kinds = kind, *_DERIVED * (kind == "weight")
+        slots = {kind: self._slots[prefix + kind] for kind in kinds if prefix + kind in self._slots}
+        place = partial(_place, kind=kind, slots=slots, rows=len(source), backend=self._build.backend)
+        key = "weights", source.shape, source.dtype.name, *slots.items()
+        if slot.shards > 1:
+            spec = P(TENSOR_AXIS)
+            source = self._programs.put_rows(source, spec, _padded_rows(slot, source.shape) * slot.shards)
+        else:
+            spec, source = P(), self._programs.put(source)
+        placed, checksums = self._programs.run(key, place, source, out=(spec, P()))
+        self._checksums |= {prefix + kind: np.asarray(total).tobytes() for kind, total in checksums.items()}
+        for kind, array in placed.items():
+            self.arrays[prefix + kind] = array
+            self._parked.pop(prefix + kind, None)
 
     def park(self) -> None:
         for name in list(self.arrays):
-            self._parked[name] = np.array(self.arrays[name])
+            array = self.arrays[name]
+            shards = {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+            self._parked[name] = array.shape, array.sharding, shards
             del self.arrays[name]
 
     def restore(self) -> None:
-        for name in list(self._parked):
-            self.arrays[name] = jax.device_put(self._parked[name], self._programs.device)
+        for name, (shape, sharding, shards) in list(self._parked.items()):
+            pieces = [jax.device_put(piece, device) for device, piece in shards.items()]
+            self.arrays[name] = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
             del self._parked[name]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import psutil
 
-from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.stats import Stats
 from jaxinfer.llm import LLM
 from jaxinfer.sampling_params import SamplingParams
@@ -50,7 +49,7 @@ class Subject:
         return make_traffic(self.vocab_size, self.layout.max_length, min(3, self.layout.max_logprobs))
 
     def restart(self, *, overlap: bool = True, **limits: Any) -> None:
-        self._core.engine = Engine(self._core.runner, replace(self.layout.limits, **limits), self._core.stats)
+        self._core.restart(replace(self.layout.limits, **limits))
         self._core.engine.overlap = overlap
 
     def generate(self, traffic: Traffic) -> Trial:

@@ -1,22 +1,28 @@
-"""Pallas Mosaic GPU kernels for the H100 and H200, in bfloat16."""
+"""Pallas Mosaic GPU kernels for the H100 and H200: bfloat16 activations, and 16-bit or 8-bit weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import Heads, Projection, State
 from pallas_kernels.hopper.common import ROW_GROUP
-from pallas_kernels.hopper.decode_attention import DecodePlan, decode_attention, plan_decode
+from pallas_kernels.hopper.decode_attention import (
+    DecodePlan,
+    attend_ranges,
+    decode_attention,
+    normalise,
+    plan_decode,
+)
 from pallas_kernels.hopper.matmul import matmul
-from pallas_kernels.hopper.norm import add_rms_norm
+from pallas_kernels.hopper.norm import add_rms_norm, quantize
 from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attention
-from pallas_kernels.hopper.tiles import Problem, tiles_for
-from pallas_kernels.kv_cache import rotate_and_store
-from pallas_kernels.spans import Spans
+from pallas_kernels.hopper.tiles import FP8_RUN, Problem, tiles_for
+from pallas_kernels.quantize import Quantized, Quantizer, Rows
+from pallas_kernels.spans import KeyRanges, Spans
 
 Plan = tuple[DecodePlan, jax.Array | None]
 
@@ -29,30 +35,47 @@ class Hopper:
     chunk_alignment: ClassVar[int] = ROW_GROUP
 
     def pack(self, weight: jax.Array) -> jax.Array:
-        return weight
+        """Also for quantised rows, whose depth must match."""
+        spare = -weight.shape[1] % FP8_RUN if weight.dtype.itemsize == 1 else 0
+        return jnp.pad(weight, [(0, 0), (0, spare)]) if spare else weight
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return weight.at[ids].get(mode="clip")
 
+    def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
+        return quantize(x, quantizer, live)
+
     def _matmul(
-        self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike, gated: bool
+        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike, gated: bool
     ) -> jax.Array:
-        problem = Problem(len(x), tuple(map(len, weights)), x.shape[1], gated, jnp.dtype(out_dtype).itemsize)
+        if isinstance(x, Quantized):
+            x = x._replace(values=self.pack(x.values))
+        values, widths = jax.tree.leaves(x)[0], tuple(len(p.weight) for p in projections)
+        rows, depth = values.shape
+        problem = Problem(rows, widths, depth, gated, jnp.dtype(out_dtype).itemsize, values.dtype.name)
         tiles = tiles_for(problem, self.sms)
-        return matmul(x, weights, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype)
+        return matmul(x, projections, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype)
 
     def linear(
-        self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike
+        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
-        return self._matmul(x, weights, live, out_dtype, gated=False)
+        return self._matmul(x, projections, live, out_dtype, gated=False)
 
-    def swiglu(self, x: jax.Array, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
-        return self._matmul(x, [gate, up], live, x.dtype, gated=True)
+    def swiglu(
+        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array:
+        return self._matmul(x, [gate, up], live, out_dtype, gated=True)
 
     def add_rms_norm(
-        self, x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float, live: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        return add_rms_norm(x, residual, weight, eps, live)
+        self,
+        x: jax.Array,
+        residual: jax.Array | None,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+    ) -> tuple[Any, jax.Array]:
+        return add_rms_norm(x, residual, weight, eps, live, quantizer)
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), dtype)
@@ -64,16 +87,8 @@ class Hopper:
         return decodes, None if decode_only else plan_prefill(spans, rows, heads)
 
     def attention(
-        self,
-        qkv: jax.Array,
-        rope: jax.Array,
-        slots: jax.Array,
-        cache: jax.Array,
-        page_table: jax.Array,
-        plan: Plan,
-        heads: Heads,
-    ) -> tuple[jax.Array, jax.Array]:
-        q, cache = rotate_and_store(qkv, rope, slots, cache, heads)
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Plan, heads: Heads
+    ) -> jax.Array:
         decodes, chunks = plan
         front = len(decodes.parts)
         out = decode_attention(q[:front], cache, page_table, decodes, heads, self.sms)
@@ -81,4 +96,12 @@ class Hopper:
             chunked = prefill_attention(q, cache, page_table, chunks, heads, self.sms)
             rows = jnp.where(decodes.parts[:, 1] > 0, jnp.arange(front), len(q))
             out = chunked.at[rows].set(out, mode="drop", unique_indices=True)
-        return out.reshape(len(q), -1), cache
+        return out
+
+    def attend_ranges(
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads
+    ) -> State:
+        return attend_ranges(q, cache, page_table, ranges, heads, self.sms)
+
+    def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:
+        return normalise(state, heads, dtype)

@@ -1,6 +1,6 @@
 """Pieces that the Hopper kernels share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,33 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 def compiler_params(**options: Any) -> plgpu.CompilerParams:
     # approx_math selects the hardware's exp2, which is exact on whole numbers.
     return plgpu.CompilerParams(approx_math=True, **options)
+
+
+def call_kernel(
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    out_type: Any,
+    scratch: Sequence[Any] = (),
+    **options: Any,
+) -> Any:
+    """Runs `body(*inputs, outputs, *scratch)`. Inputs and outputs are trees, which may hold None."""
+    (arrays, out_types), tree = (
+        map(jax.tree.leaves, (inputs, out_type)),
+        jax.tree.structure((inputs, out_type)),
+    )
+
+    def kernel(*refs: Ref) -> None:
+        in_refs, out_refs = tree.unflatten(refs[: tree.num_leaves])
+        body(*in_refs, out_refs, *refs[tree.num_leaves :])
+
+    results = plgpu.kernel(kernel, out_type=out_types, scratch_types=list(scratch), **options)(*arrays)
+    return jax.tree.unflatten(jax.tree.structure(out_type), results)
+
+
+def load_as(ref: Ref, layout: Any) -> jax.Array:
+    """From global memory straight into a register layout."""
+    index: list[Any] = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def deal(items: jax.Array, sm: jax.Array, sms: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:

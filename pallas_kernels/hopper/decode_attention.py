@@ -10,12 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import EMPTY, SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, deal, swizzled
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
-from pallas_kernels.hopper.online_softmax import BLOCK, EMPTY, SEGMENT, State
-from pallas_kernels.spans import Spans, expand, running_total
+from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.spans import KeyRanges, Spans, expand, running_total
 
 # Parts beyond one a row. A full pool has fewer segments, unless requests share long prefixes.
 SPARE_PARTS = 1024
@@ -25,7 +25,7 @@ FEW_ROWS = 16  # up to here latency decides the time, and beyond it bandwidth
 
 
 class DecodePlan(NamedTuple):
-    work: jax.Array  # a row for each part: row, sequence, first block, last key, its state, number of parts
+    work: jax.Array  # a row for each part: row, sequence, first key, last key, its state, number of parts
     parts: jax.Array  # for each row: its first state, and how many it has
 
 
@@ -39,17 +39,18 @@ def plan_decode(
     """
     spare = min(spare, rows * ((max_length - 1) // SEGMENT))
     live, position = spans.is_decode[:rows], spans.position[:rows]
-    segments = jnp.where(live, position // SEGMENT + 1, 0)
+    lowest = spans.first_visible(heads.window)[:rows]
+    segments = jnp.where(live, position // SEGMENT - lowest // SEGMENT + 1, 0)
     together = jnp.maximum(1, segments.sum() * heads.kv // (sms * PARTS_PER_SM))
     granted = jnp.minimum(running_total(jnp.maximum(segments - together, 0)), spare)
     counts = live + granted - jnp.pad(granted[:-1], (1, 0))
 
     state, used = jnp.arange(rows + spare), counts.sum()
     row, part = expand(counts, len(state))
-    last_segment = (segments - counts)[row] + part
-    first_key = jnp.where(part == 0, 0, last_segment * SEGMENT)
+    last_segment = (position // SEGMENT + 1 - counts)[row] + part
+    first_key = jnp.where(part == 0, lowest[row], last_segment * SEGMENT)
     last_key = jnp.minimum(position[row], (last_segment + 1) * SEGMENT - 1)
-    work = row, spans.sequence[row], first_key // BLOCK, last_key, state, jnp.broadcast_to(used, state.shape)
+    work = row, spans.sequence[row], first_key, last_key, state, jnp.broadcast_to(used, state.shape)
     order = jnp.argsort(jnp.where(state < used, first_key - last_key, 1))
     return DecodePlan(
         jnp.stack(work, axis=1)[order], jnp.stack([running_total(counts) - counts, counts], axis=1)
@@ -60,10 +61,34 @@ def decode_attention(
     q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: DecodePlan, heads: Heads, sms: int
 ) -> jax.Array:
     """`q[rows, heads, dim]`."""
-    grouped = q.reshape(len(q), heads.kv, heads.group, heads.dim)
-    grouped = jnp.pad(grouped, [(0, 0), (0, 0), (0, -heads.group % ROW_GROUP), (0, 0)])
-    states = _attend_parts(grouped, cache, page_table, plan.work, sms)
-    return _fold_parts(states, plan.parts, heads, q.dtype)[:, :, : heads.dim]
+    states = _attend_parts(_grouped(q, heads), cache, page_table, plan.work, sms)
+    return _fold_parts(states, plan.parts, heads, q.dtype)
+
+
+def attend_ranges(
+    q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads, sms: int
+) -> State:
+    state, used = jnp.arange(len(ranges.row)), (ranges.first <= ranges.last).sum()
+    work = jnp.stack([*ranges, state, jnp.broadcast_to(used, state.shape)], axis=1)
+    longest_first = work[jnp.argsort(ranges.first - ranges.last)]
+    acc, top, total = _attend_parts(_grouped(q, heads), cache, page_table, longest_first, sms)
+    fields = acc[..., : heads.dim], top[..., None], total[..., None]
+    return State(*(x[:, :, : heads.group].reshape(len(work), heads.query, -1) for x in fields))
+
+
+def normalise(state: State, heads: Heads, dtype: Any) -> jax.Array:
+    """Through the fold kernel, whose reciprocal is not XLA's."""
+    acc, top, total = (_grouped(field, heads) for field in state)
+    acc = jnp.pad(acc, [(0, 0)] * 3 + [(0, STATE_WIDTH - heads.dim)])
+    row = jnp.arange(len(acc))
+    parts = jnp.stack([row, jnp.ones_like(row)], axis=1)
+    return _fold_parts(State(acc, top[..., 0], total[..., 0]), parts, heads, dtype)
+
+
+def _grouped(x: jax.Array, heads: Heads) -> jax.Array:
+    """`[rows, heads, n]` as `[rows, kv_heads, whole groups of rows, n]`."""
+    grouped = x.reshape(len(x), heads.kv, heads.group, -1)
+    return jnp.pad(grouped, [(0, 0), (0, 0), (0, -heads.group % ROW_GROUP), (0, 0)])
 
 
 def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, sms: int) -> State:
@@ -84,12 +109,12 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
             return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            head, row, sequence, begin, last, _target = read(lap)
+            head, row, sequence, first, last, _target = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
             plgpu.copy_gmem_to_smem(
                 q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1]
             )
-            end = lax.div(last, BLOCK) + 1
+            begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
 
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
@@ -99,12 +124,12 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
             return done + end - begin
 
         def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
-            head, _, _, begin, last, target = read(lap)
-            end = lax.div(last, BLOCK) + 1
+            head, _, _, first, last, target = read(lap)
+            begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
             plgpu.barrier_wait(queries.full.at[lap & 1])
 
             def step(block: jax.Array, state: State) -> State:
-                slot, seen = (done + block - begin) & 1, last - block * BLOCK
+                slot, low, high = (done + block - begin) & 1, first - block * BLOCK, last - block * BLOCK
                 plgpu.barrier_wait(keys.full.at[slot])
 
                 def score(acc: Ref) -> jax.Array:
@@ -114,8 +139,10 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
                 scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
                 plgpu.barrier_arrive(keys.free.at[slot])
                 masked = lax.cond(
-                    seen < BLOCK - 1,
-                    lambda: jnp.where(softmax.index(1) <= seen, scores, -jnp.inf),
+                    (low > 0) | (high < BLOCK - 1),
+                    lambda: jnp.where(
+                        (softmax.index(1) >= low) & (softmax.index(1) <= high), scores, -jnp.inf
+                    ),
                     lambda: scores,
                 )
                 weights, state = softmax.weigh(state, masked, q.dtype)
@@ -127,7 +154,8 @@ def _attend_parts(q: jax.Array, cache: jax.Array, page_table: jax.Array, work: j
             def one_segment(segment: jax.Array, state: State) -> State:
                 start = segment * (SEGMENT // BLOCK)
                 stop = jnp.minimum(end, start + SEGMENT // BLOCK)
-                return softmax.fold(state, lax.fori_loop(start, stop, step, softmax.fresh(dim)))
+                blocks = jnp.maximum(start, begin), stop
+                return softmax.fold(state, lax.fori_loop(*blocks, step, softmax.fresh(dim)))
 
             segments = lax.div(begin, SEGMENT // BLOCK), lax.div(last, SEGMENT) + 1
             state = lax.fori_loop(*segments, one_segment, softmax.fresh(dim))
@@ -210,4 +238,4 @@ def _fold_parts(states: State, parts: jax.Array, heads: Heads, dtype: Any) -> ja
         grid=(len(parts), heads.query // together),
         grid_names=("row", "heads"),
         compiler_params=compiler_params(),
-    )(*states, parts)
+    )(*states, parts)[:, :, : heads.dim]

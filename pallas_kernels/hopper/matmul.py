@@ -1,12 +1,14 @@
 """A persistent, warp-specialised matmul whose bits do not depend on its tiling.
 
-Each output element is one float32 tensor-core accumulator that walks K from 0 upwards. The tiling only
-decides who computes it, and when.
+Each output element is one tensor-core accumulator that walks K from 0 upwards. FP8's keeps too few bits for
+that, so it is emptied into a float32 sum after every 128 elements of K. The tiling only decides who computes
+an element, and when.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,15 +18,25 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.hopper.common import SKIP_PADDING_FROM, Ref, compiler_params, swizzled
-from pallas_kernels.hopper.tiles import Tiles
+from pallas_kernels.backend import Projection
+from pallas_kernels.hopper import epilogue
+from pallas_kernels.hopper.common import (
+    SKIP_PADDING_FROM,
+    WGMMA_ROWS,
+    Ref,
+    call_kernel,
+    compiler_params,
+    swizzled,
+)
+from pallas_kernels.hopper.tiles import FP8_RUN, Tiles
+from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
 
 
 def matmul(
-    x: jax.Array,
-    weights: Sequence[jax.Array],
+    x: Rows,
+    projections: Sequence[Projection],
     live: jax.Array,
     *,
     tiles: Tiles,
@@ -33,7 +45,9 @@ def matmul(
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """`x` times the `[out, in]` weights side by side or, if `gated`, SwiGLU of its two products."""
-    rows, depth = x.shape
+    operands: Any = x if isinstance(x, Quantized) else (x, None, None)
+    (rows, depth), dtype = operands[0].shape, operands[0].dtype
+    weights = [projection.weight for projection in projections]
     width = len(weights[0]) if gated else sum(map(len, weights))
     height = min(rows, tiles.m)  # a tile's other rows hold garbage, which stays in those rows
     share = tiles.m // tiles.consumers
@@ -46,8 +60,12 @@ def matmul(
     workers = min(row_tiles * column_tiles, sms * tiles.resident // math.prod(cluster.values()))
     band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
 
-    def matmul_kernel(x_ref: Ref, live_ref: Ref, *refs: Ref) -> None:
-        *w_refs, out_ref, x_smem, w_smem, out_smem, full, free = refs
+    # Loading scales before the loop hides their latency, if the accumulator leaves registers to hold them.
+    loads_early = share * tiles.n <= WGMMA_ROWS * 128
+
+    def matmul_kernel(x_refs: Any, live_ref: Ref, projection_refs: Any, out_ref: Ref, *scratch: Ref) -> None:
+        x_smem, w_smem, out_smem, full, free = scratch
+        x_ref, w_refs = x_refs[0], [projection.weight for projection in projection_refs]
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
         live_tiles: Any = jnp.int32(row_tiles)
@@ -116,6 +134,35 @@ def matmul(
             release(steps - 1)
             return total
 
+        def accumulate_fp8(lap: jax.Array) -> list[jax.Array]:
+            span = min(tiles.n, WGMMA_ROWS * 128 // share)  # the most that fits beside the sums
+
+            def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+                slot = lax.rem(lap * steps + step, stages)
+                plgpu.barrier_wait(full.at[slot])
+
+                def product(at: int, k: int, acc: Ref) -> jax.Array:
+                    own = x_smem.at[slot, pl.ds(wg * share, share), pl.ds(k, FP8_RUN)]
+                    plgpu.wgmma(
+                        acc, own, w_smem.at[slot, pl.ds(at, span), pl.ds(k, FP8_RUN)].transpose((1, 0))
+                    )
+                    return acc[...]
+
+                totals, work = (
+                    list(totals),
+                    [*itertools.product(range(0, tiles.k, FP8_RUN), range(len(totals)))],
+                )
+                for k, i in work:
+                    run = pl.run_scoped(partial(product, i * span, k), plgpu.ACC((share, span), jnp.float32))
+                    if (k, i) == work[-1]:
+                        plgpu.barrier_arrive(free.at[slot])
+                    # Added now, so that the next run may have its registers.
+                    totals[i] = lax.optimization_barrier(totals[i] + run)
+                return totals
+
+            zeros = plgpu.layout_cast(jnp.zeros((share, span), jnp.float32), plgpu.Layout.WGMMA)
+            return lax.fori_loop(0, steps, one_step, [zeros] * (tiles.n // span))
+
         def consumer() -> None:
             if tiles.consumers == 2:
                 plgpu.set_max_registers(232, action="increase")
@@ -123,14 +170,29 @@ def matmul(
             @pl.loop(0, laps)
             def _(lap: jax.Array) -> None:
                 row, column = corner(lap)
-                total = pl.run_scoped(
-                    lambda acc: accumulate(lap, acc), plgpu.ACC((share, tiles.n), jnp.float32)
-                )
+
+                def load_vectors() -> tuple[Any, ...]:
+                    groups = [[refs] for refs in projection_refs] if gated else [projection_refs]
+                    columns = (epilogue.load_columns(group, column, out_n, piece) for group in groups)
+                    return epilogue.load_rows(x_refs, row + wg * share, share), *columns
+
+                vectors = load_vectors() if loads_early else None
+                if dtype == jnp.float8_e4m3fn:
+                    totals = accumulate_fp8(lap)
+                else:
+                    acc_type = plgpu.ACC((share, tiles.n), jnp.int32 if dtype == jnp.int8 else jnp.float32)
+                    totals = [pl.run_scoped(partial(accumulate, lap), acc_type)]
+                by_row, *by_column = vectors or load_vectors()
+
+                def finished(at: int, columns: epilogue.Columns) -> jax.Array:
+                    which, start = divmod(at, tiles.n // len(totals))
+                    return epilogue.finish(totals[which][:, start : start + piece], by_row, columns)
+
                 stored = min(share, height)
                 for i, at in enumerate(range(0, out_n, piece)):
-                    result = total[:, at : at + piece]
+                    result = finished(at, by_column[0][i])
                     if gated:
-                        up = total[:, out_n + at : out_n + at + piece]
+                        up = finished(out_n + at, by_column[1][i])
                         result = result * up / (1 + jnp.exp2(result * -math.log2(math.e)))
                     staging = out_smem.at[wg, i % out_slots]
                     plgpu.wait_smem_to_gmem(out_slots - 1, wait_read_only=True)
@@ -148,12 +210,13 @@ def matmul(
         free = plgpu.ClusterBarrier(
             collective_axes=tuple(cluster), num_arrivals=tiles.consumers, num_barriers=stages
         )
-    return plgpu.kernel(
+    return call_kernel(
         matmul_kernel,
-        out_type=jax.ShapeDtypeStruct((rows, width), out_dtype),
-        scratch_types=[
-            swizzled((stages, tiles.m, tiles.k), x.dtype),
-            swizzled((stages, tiles.n, tiles.k), x.dtype),
+        (operands, live.reshape(1), list(projections)),
+        jax.ShapeDtypeStruct((rows, width), out_dtype),
+        [
+            swizzled((stages, tiles.m, tiles.k), dtype),
+            swizzled((stages, tiles.n, tiles.k), dtype),
             swizzled((tiles.consumers, out_slots, share, piece), out_dtype),
             plgpu.Barrier(num_arrivals=3 if gated else 2, num_barriers=stages),
             free,
@@ -166,4 +229,4 @@ def matmul(
         thread_name="wg",
         kernel_name="swiglu" if gated else "linear",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
-    )(x, live.reshape(1), *weights)
+    )

@@ -1,4 +1,7 @@
-"""The residual add and RMSNorm. A block takes one row, so the order of its sum depends on the width alone."""
+"""The residual add, RMSNorm and quantising. A block takes one row, so its sum's order follows the width alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,43 +9,95 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.common import SKIP_PADDING_FROM, Ref, compiler_params
+from pallas_kernels.hopper.common import SKIP_PADDING_FROM, WGMMA_ROWS, Ref, call_kernel, compiler_params
+from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, to_8_bits
 
 THREADS = 128
 
 
-def add_rms_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float, live: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    rows, width = x.shape
+def _windows(width: int) -> list[Any]:
+    """Threads take equal shares, so a width with a remainder gets a second window that overlaps the first."""
     spare = width % THREADS
-    # Threads take equal shares, so a width with a remainder gets a second window that overlaps the first.
-    windows = [pl.ds(0, width - spare)] + ([pl.ds(width - THREADS, THREADS)] if spare else [])
+    return [pl.ds(0, width - spare)] + ([pl.ds(width - THREADS, THREADS)] if spare else [])
 
-    def norm_kernel(
-        x_ref: Ref, residual_ref: Ref, w_ref: Ref, live_ref: Ref, out_ref: Ref, sum_ref: Ref
-    ) -> None:
+
+def _by_row(
+    name: str, body: Callable[..., None], inputs: Sequence[Any], outputs: Any, live: jax.Array
+) -> Any:
+    rows = len(inputs[0])
+
+    def row_kernel(in_refs: Sequence[Ref], live_ref: Ref, out_refs: Sequence[Ref]) -> None:
         row = lax.axis_index("row")
+        pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 
-        @pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])
-        def _() -> None:
-            gains = [w_ref[at].astype(jnp.float32) for at in windows]
-            sums = [x_ref[row, at] + residual_ref[row, at] for at in windows]
-            wide = [total.astype(jnp.float32) for total in sums]
-            squares = jnp.sum(wide[0] * wide[0])
-            if spare:
-                layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
-                unseen = plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=layout) >= THREADS - spare
-                squares += jnp.sum(jnp.where(unseen, wide[1] * wide[1], 0.0))
-            scale = lax.rsqrt(squares + width * eps) * width**0.5
-            for at, total, values, gain in zip(windows, sums, wide, gains, strict=True):
-                sum_ref[row, at] = total
-                out_ref[row, at] = (values * scale * gain).astype(x.dtype)
+    options = {"grid": (rows,), "grid_names": ("row",), "compiler_params": compiler_params()}
+    return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, kernel_name=name, **options)
 
-    return plgpu.kernel(
-        norm_kernel,
-        out_type=(jax.ShapeDtypeStruct(x.shape, x.dtype),) * 2,
-        grid=(rows,),
-        grid_names=("row",),
-        compiler_params=compiler_params(),
-    )(x, residual, weight, live.reshape(1))
+
+def _rows_type(x: jax.Array, quantizer: Quantizer | None) -> Any:
+    if quantizer is None:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    column = jax.ShapeDtypeStruct((max(len(x), WGMMA_ROWS),), jnp.float32)  # a matmul reads a whole tile's
+    return Quantized(
+        jax.ShapeDtypeStruct(x.shape, quantizer.dtype), column, None if quantizer.symmetric else column
+    )
+
+
+def _store_quantized(
+    pieces: Sequence[jax.Array], quantizer: Quantizer, static_refs: Sequence[Ref], out: Any, row: jax.Array
+) -> None:
+    wide = [piece.astype(jnp.float32) for piece in pieces]
+    if quantizer.scale is None:
+        scale, zero = scale_and_zero(wide, quantizer)
+    else:
+        scale, zero = (None if ref is None else ref[0] for ref in static_refs)
+    out.scale[row] = scale
+    if zero is not None:
+        out.zero[row] = zero
+    for at, values in zip(_windows(out.values.shape[1]), wide, strict=True):
+        out.values[row, at] = to_8_bits(values, scale, zero, quantizer.dtype)
+
+
+def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
+    def body(row: jax.Array, x_ref: Ref, static_refs: Sequence[Ref], out: Any) -> None:
+        _store_quantized([x_ref[row, at] for at in _windows(x.shape[1])], quantizer, static_refs, out, row)
+
+    return _by_row(
+        "quantize", body, (x, (quantizer.scale, quantizer.zero)), [_rows_type(x, quantizer)], live
+    )[0]
+
+
+def add_rms_norm(
+    x: jax.Array,
+    residual: jax.Array | None,
+    weight: jax.Array,
+    eps: float,
+    live: jax.Array,
+    quantizer: Quantizer | None,
+) -> tuple[Any, jax.Array]:
+    width, windows = x.shape[1], _windows(x.shape[1])
+
+    def body(
+        row: jax.Array, x_ref: Ref, residual_ref: Ref, w_ref: Ref, static_refs: Any, out: Any, sum_ref: Ref
+    ) -> None:
+        gains = [w_ref[at].astype(jnp.float32) for at in windows]
+        sums = [x_ref[row, at] for at in windows]
+        if residual is not None:
+            sums = [total + residual_ref[row, at] for total, at in zip(sums, windows, strict=True)]
+        wide = [total.astype(jnp.float32) for total in sums]
+        squares = jnp.sum(wide[0] * wide[0])
+        if spare := width % THREADS:
+            layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
+            unseen = plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=layout) >= THREADS - spare
+            squares += jnp.sum(jnp.where(unseen, wide[1] * wide[1], 0.0))
+        scale = lax.rsqrt(squares + width * eps) * width**0.5
+        normed = [(values * scale * gain).astype(x.dtype) for values, gain in zip(wide, gains, strict=True)]
+        for at, total, values in zip(windows, sums, normed, strict=True):
+            sum_ref[row, at] = total
+            if quantizer is None:
+                out[row, at] = values
+        if quantizer:
+            _store_quantized(normed, quantizer, static_refs, out, row)
+
+    inputs = x, residual, weight, quantizer and (quantizer.scale, quantizer.zero)
+    return _by_row("norm", body, inputs, (_rows_type(x, quantizer), _rows_type(x, None)), live)

@@ -6,7 +6,7 @@ log2 units, so every rescale is exact, whether or not a compiler fuses its multi
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.backend import EMPTY, State
 from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
+from pallas_kernels.quantize import ROUNDER
 
 BLOCK = 128
-SEGMENT = 512
-EMPTY = -1e30
-ROUNDER = 1.5 * 2**23  # adding and subtracting it rounds a float32 to a whole number
 WGMMA = plgpu.Layout.WGMMA
-
-
-class State(NamedTuple):
-    acc: jax.Array  # the weighted sum of values
-    top: jax.Array
-    total: jax.Array  # the sum of weights
 
 
 def fresh(dim: int) -> State:

@@ -13,11 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, deal, swizzled
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
-from pallas_kernels.hopper.online_softmax import BLOCK, SEGMENT, State
+from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.spans import Spans, query_tiles
 
 CONSUMERS = 2
@@ -33,7 +33,7 @@ def plan_prefill(spans: Spans, rows: int, heads: Heads) -> jax.Array:
     """A row for each query tile: sequence, row group, first position, last position, number of tiles."""
     size = CONSUMERS * _packing(heads)[1]
     capacity = rows // size + min(len(spans.row), rows // ROW_GROUP)
-    tiles = query_tiles(spans, ~spans.is_decode, size, capacity)
+    tiles = query_tiles(spans, ~spans.is_decode, size, capacity, heads.window)
     used = jnp.broadcast_to(tiles.used, capacity)
     return jnp.stack([tiles.sequence, tiles.row // ROW_GROUP, tiles.first, tiles.last, used], axis=1)
 
@@ -64,13 +64,16 @@ def prefill_attention(
             item = item_at(lap)
             return lax.rem(item, packs), *(work_ref[lax.div(item, packs), i] for i in range(4))
 
+        def first_block(first: jax.Array) -> Any:
+            return lax.div(jnp.maximum(first - heads.window + 1, 0), BLOCK) if heads.window else 0
+
         def pieces(gmem: Ref, smem: Ref, row_group: jax.Array, pack: jax.Array, at: int) -> Iterator[Any]:
             rows = pl.ds(row_group * ROW_GROUP, ROW_GROUP)
             for head in range(packed):
                 yield gmem.at[rows, pack * packed + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            pack, sequence, row_group, _first, last = read(lap)
+            pack, sequence, row_group, first, last = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
             for token in range(0, CONSUMERS * tokens, ROW_GROUP):
                 group = jnp.minimum(row_group + token // ROW_GROUP, len(q) // ROW_GROUP - 1)
@@ -79,8 +82,10 @@ def prefill_attention(
                     plgpu.copy_gmem_to_smem(gmem, smem, queries.full.at[lap & 1])
 
             blocks, head = lax.div(last, BLOCK) + 1, lax.div(pack * packed, heads.group)
+            begin = first_block(first)
+            done -= begin
 
-            @pl.loop(0, blocks)
+            @pl.loop(begin, blocks)
             def _(block: jax.Array) -> None:
                 slot = (done + block) & 1
                 fetch_block(
@@ -97,7 +102,8 @@ def prefill_attention(
 
         def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
             pack, _, row_group, first, last = read(lap)
-            blocks = lax.div(last, BLOCK) + 1
+            begin, blocks = first_block(first), lax.div(last, BLOCK) + 1
+            done -= begin
             plgpu.barrier_wait(queries.full.at[lap & 1])
 
             def step(block: jax.Array, states: tuple[State, State]) -> tuple[State, State]:
@@ -119,13 +125,17 @@ def prefill_attention(
                 (folded, state), scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
                 plgpu.barrier_arrive(keys.free.at[slot])
 
-                def causal() -> jax.Array:
-                    visible = softmax.index(1) <= lead + lax.rem(softmax.index(0), tokens)
+                def masked() -> jax.Array:
+                    own = lead + lax.rem(softmax.index(0), tokens)
+                    visible = softmax.index(1) <= own
+                    if heads.window:
+                        visible &= softmax.index(1) > own - heads.window
                     return jnp.where(visible, scores, -jnp.inf)
 
-                weights, state = softmax.weigh(
-                    state, lax.cond(lead < BLOCK - 1, causal, lambda: scores), q.dtype
-                )
+                at_edge = lead < BLOCK - 1
+                if heads.window:
+                    at_edge |= lead + tokens > heads.window
+                weights, state = softmax.weigh(state, lax.cond(at_edge, masked, lambda: scores), q.dtype)
                 # The softmax belongs before our turn.
                 weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
                 plgpu.barrier_wait(values.full.at[slot])
@@ -134,7 +144,7 @@ def prefill_attention(
                 plgpu.barrier_arrive(values.free.at[slot])
                 return folded, state
 
-            states = lax.fori_loop(0, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
+            states = lax.fori_loop(begin, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
             plgpu.barrier_arrive(queries.free.at[lap & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[wg] = softmax.normalise(softmax.fold(*states)).astype(q.dtype)

@@ -11,6 +11,7 @@ from pathlib import Path
 from pallas_kernels.hopper.common import WGMMA_ROWS
 
 TABLE = Path(__file__).with_name("tiles.json")
+FP8_RUN = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
 SHARED_MEMORY = 226 * 1024  # of an SM's 228 KiB, leaving room for barriers and the driver
 
 
@@ -42,26 +43,35 @@ class Problem:
     depth: int
     gated: bool = False
     out_itemsize: int = 2
+    dtype: str = "bfloat16"
+
+    @property
+    def itemsize(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 1
 
     @property
     def name(self) -> str:
         widths = ("*" if self.gated else "+").join(map(str, self.widths))
-        return f"{self.rows} x {self.depth} -> {widths}" + (" float32" if self.out_itemsize == 4 else "")
+        operands, out = f" {self.dtype}" * (self.itemsize == 1), " float32" * (self.out_itemsize == 4)
+        return f"{self.rows} x {self.depth}{operands} -> {widths}{out}"
 
 
 def candidates(problem: Problem) -> Iterator[Tiles]:
     """Every tiling that divides the problem and fits an SM, each with as many stages as fit."""
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
-    for m, n, k, (cluster_m, cluster_n), resident in itertools.product(
-        (64, 128, 192, 256), (32, 64, 128, 256), (64, 128, 256), clusters, (1, 2)
+    for m, n, k_bytes, (cluster_m, cluster_n), resident in itertools.product(
+        (64, 128, 192, 256), (32, 64, 128, 256), (128, 256, 512), clusters, (1, 2)
     ):
+        k = k_bytes // problem.itemsize
         tiles = Tiles(m, n, k, 0, cluster_m, cluster_n, resident)
         out_n = n // 2 if problem.gated else n
         piece, slots = tiles.out_staging(problem.gated, problem.out_itemsize)
         room = SHARED_MEMORY // resident - 2048 - m * piece * slots * problem.out_itemsize
-        stages = min(8, room // ((m + n) * k * 2))
+        stages = min(8, room // ((m + n) * k_bytes))
         rows_fit = problem.rows % (m * cluster_m) == 0 or (problem.rows < m == WGMMA_ROWS and cluster_m == 1)
         registers_fit = (m == 64 or resident == 1) and (n <= 128 or (m <= 128 and resident == 1))
+        if problem.itemsize == 1:  # scales, and FP8's sums, need registers too
+            registers_fit &= n <= (64 if resident == 2 or m == 192 else 256 if m == 128 else 128)
         if (
             rows_fit
             and registers_fit
@@ -79,7 +89,7 @@ def estimated_cycles(problem: Problem, tiles: Tiles, sms: int) -> float:
     usable = sms if tiles.cluster_m * tiles.cluster_n < 4 else sms - 12
     compute = tiles.m * max(tiles.n, 64) / 2048
     copies = 2 * (height / tiles.cluster_n**0.5 + tiles.n / tiles.cluster_m) / 40
-    overhead = (16 + 8 * (tiles.cluster_m * tiles.cluster_n - 1)) / tiles.k
+    overhead = (16 + 8 * (tiles.cluster_m * tiles.cluster_n - 1)) / (tiles.k * problem.itemsize / 2)
     return math.ceil(blocks / usable) * problem.depth * (max(compute, copies) + 0.1 * copies + overhead)
 
 

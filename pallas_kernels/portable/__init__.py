@@ -7,17 +7,17 @@ XLA promises neither, so the tests check both.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads
-from pallas_kernels.kv_cache import rotate_and_store
-from pallas_kernels.portable.attention import attend
+from pallas_kernels.backend import Heads, Projection, State
+from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum, take_rows, to_panels
-from pallas_kernels.spans import QueryTiles, Spans, query_tiles
+from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, to_8_bits
+from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
 Plan = tuple[QueryTiles | None, QueryTiles | None]  # tiles of one token, and tiles of several
 
@@ -35,24 +35,43 @@ class Portable:
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return take_rows(weight, ids)
 
+    def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
+        wide = x.astype(jnp.float32)
+        if quantizer.scale is None:
+            scale, zero = scale_and_zero([wide], quantizer, axis=1)
+        else:
+            scale, zero = jax.tree.map(
+                lambda value: jnp.tile(value, len(x)), (quantizer.scale, quantizer.zero)
+            )
+        columns = jax.tree.map(lambda vector: vector[:, None], (scale, zero))
+        return Quantized(to_8_bits(wide, *columns, dtype=quantizer.dtype), scale, zero)
+
     def linear(
-        self, x: jax.Array, weights: Sequence[jax.Array], live: jax.Array, out_dtype: DTypeLike
+        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
-        def tile(x: jax.Array) -> jax.Array:
-            return jnp.concatenate([project(x, w).astype(out_dtype) for w in weights], axis=1)
+        def tile(x: Rows) -> jax.Array:
+            return jnp.concatenate([project(x, p).astype(out_dtype) for p in projections], axis=1)
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
-    def swiglu(self, x: jax.Array, gate: jax.Array, up: jax.Array, live: jax.Array) -> jax.Array:
-        def tile(x: jax.Array) -> jax.Array:
+    def swiglu(
+        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array:
+        def tile(x: Rows) -> jax.Array:
             gated = project(x, gate)
-            return (gated * project(x, up) / (1 + jnp.exp(-gated))).astype(x.dtype)
+            return (gated * project(x, up) / (1 + jnp.exp(-gated))).astype(out_dtype)
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
     def add_rms_norm(
-        self, x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float, live: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+        self,
+        x: jax.Array,
+        residual: jax.Array | None,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+    ) -> tuple[Any, jax.Array]:
         width = x.shape[1]
 
         def tile(x: jax.Array) -> jax.Array:
@@ -61,8 +80,9 @@ class Portable:
             scale = jnp.sqrt(width / (row_sum(wide * wide) + width * eps))
             return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
 
-        total = x + residual
-        return by_row_tile(tile, total, live, self.on_cpu), total
+        total = x if residual is None else x + residual
+        normed = by_row_tile(tile, total, live, self.on_cpu)
+        return self.quantize(normed, quantizer, live) if quantizer else normed, total
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         # Stored as integers, since on a CPU a bfloat16 scatter copies its whole operand.
@@ -77,30 +97,52 @@ class Portable:
         self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
     ) -> Plan:
         count, size = len(spans.row), self._tile_tokens
+
+        def tiles(chosen: jax.Array) -> QueryTiles:
+            return query_tiles(spans, chosen, size, count + rows // size, heads.window)
+
         if not self.on_cpu:
-            return None, query_tiles(spans, spans.count > 0, size, count + rows // size)
-        chunks = None if decode_only else query_tiles(spans, ~spans.is_decode, size, count + rows // size)
-        return query_tiles(spans, spans.is_decode, 1, count), chunks
+            return None, tiles(spans.count > 0)
+        singles = query_tiles(spans, spans.is_decode, 1, count, heads.window)
+        return singles, None if decode_only else tiles(~spans.is_decode)
+
+    def _single_tiling(self, heads: Heads, tiles: int) -> dict[str, Any]:
+        if not self.on_cpu:
+            return self._chunk_tiling
+        return {
+            "tokens": 2 if heads.group == 1 else 1,
+            "lanes": min(8, tiles // 2),
+        }  # a matmul needs two rows
+
+    @property
+    def _chunk_tiling(self) -> dict[str, Any]:
+        return {"tokens": self._tile_tokens, "lanes": 1 if self.on_cpu else 16}
 
     def attention(
-        self,
-        qkv: jax.Array,
-        rope: jax.Array,
-        slots: jax.Array,
-        cache: jax.Array,
-        page_table: jax.Array,
-        plan: Plan,
-        heads: Heads,
-    ) -> tuple[jax.Array, jax.Array]:
-        q, cache = rotate_and_store(qkv, rope, slots, cache, heads)
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Plan, heads: Heads
+    ) -> jax.Array:
         out = jnp.zeros(q.shape, jnp.float32)
         singles, chunks = plan
         if singles is not None:
-            tokens = 2 if heads.group == 1 else 1  # a matmul needs two rows
-            out = attend(
-                q, cache, page_table, singles, out, tokens=tokens, lanes=min(8, len(singles.row) // 2)
-            )
+            tiling = self._single_tiling(heads, len(singles.row))
+            out = attend(q, cache, page_table, singles, out, window=heads.window, **tiling)
         if chunks is not None:
-            lanes = 1 if self.on_cpu else 16
-            out = attend(q, cache, page_table, chunks, out, tokens=self._tile_tokens, lanes=lanes)
-        return out.reshape(len(q), -1).astype(qkv.dtype), cache
+            out = attend(q, cache, page_table, chunks, out, window=heads.window, **self._chunk_tiling)
+        return out.astype(q.dtype)
+
+    def attend_ranges(
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads
+    ) -> State:
+        real = ranges.first <= ranges.last
+        order = jnp.argsort(jnp.where(real, -ranges.last, 1))
+        last = ranges.last[order]
+        tiles = QueryTiles(ranges.sequence[order], order, last, last, ranges.first[order], real.sum())
+        out = jnp.zeros((len(order), heads.query, heads.dim + 2), jnp.float32)
+        options = self._single_tiling(heads, len(order)) | {
+            "finish": lambda state: jnp.concatenate(state, -1)
+        }
+        out = attend(q[ranges.row], cache, page_table, tiles, out, window=None, **options)
+        return State(*jnp.split(out, [heads.dim, heads.dim + 1], axis=-1))
+
+    def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:
+        return normalise(state).astype(dtype)

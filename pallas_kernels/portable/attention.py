@@ -6,18 +6,17 @@ every rescale is exact, and a block that is wholly masked changes nothing.
 """
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.backend import EMPTY, SEGMENT, State
 from pallas_kernels.portable.dense import matmul, row_sum
 from pallas_kernels.spans import QueryTiles
 
 BLOCK = 64
-SEGMENT = 512
-
-State = tuple[jax.Array, jax.Array, jax.Array]  # the maximum, the sum of weights, the weighted values
 
 
 def _power_of_two(exponent: jax.Array) -> jax.Array:
@@ -25,10 +24,14 @@ def _power_of_two(exponent: jax.Array) -> jax.Array:
     return (jnp.maximum(exponent + 127, 0).astype(jnp.int32) << 23).view(jnp.float32)
 
 
-def _fold(state: State, part: State) -> State:
-    top = jnp.maximum(state[0], part[0])
-    old, new = _power_of_two(state[0] - top), _power_of_two(part[0] - top)
-    return top, state[1] * old + part[1] * new, state[2] * old + part[2] * new
+def fold(state: State, part: State) -> State:
+    top = jnp.maximum(state.top, part.top)
+    old, new = _power_of_two(state.top - top), _power_of_two(part.top - top)
+    return State(state.acc * old + part.acc * new, top, state.total * old + part.total * new)
+
+
+def normalise(state: State) -> jax.Array:
+    return state.acc * (1 / state.total)
 
 
 def attend(
@@ -40,6 +43,8 @@ def attend(
     *,
     tokens: int,
     lanes: int,
+    window: int | None,
+    finish: Callable[[State], jax.Array] = normalise,
 ) -> jax.Array:
     """Fill the rows of `out` that `tiles` cover, `lanes` tiles of `tokens` tokens at a time."""
     rows, heads, dim = q.shape
@@ -48,16 +53,19 @@ def attend(
     scaled = q.astype(jnp.float32) * (math.log2(math.e) / math.sqrt(dim))
     runs = cache.reshape(-1, run, dim)
     column = jnp.zeros((lanes, kv_heads, tokens * group, 1), jnp.float32)
-    fresh = column - 1e30, column, jnp.zeros((lanes, kv_heads, tokens * group, dim), jnp.float32)
+    fresh = State(jnp.zeros((lanes, kv_heads, tokens * group, dim), jnp.float32), column + EMPTY, column)
 
     def some_tiles(lap: jax.Array, out: jax.Array) -> jax.Array:
         tile = jnp.minimum(lap * lanes + jnp.arange(lanes), tiles.used - 1)
-        sequence, row, first, last = (field[tile][:, None] for field in tiles[:4])
+        sequence, row, first, last, first_key = (field[tile][:, None] for field in tiles[:5])
         row, position = row + jnp.arange(tokens), first + jnp.arange(tokens)
         queries = scaled.at[row].get(mode="clip").reshape(lanes, tokens, kv_heads, group, dim)
         queries = queries.swapaxes(1, 2).reshape(lanes, kv_heads, -1, dim)
         own = jnp.repeat(position, group, axis=1)[:, None, :, None]
-        blocks = last.max() // BLOCK + 1
+        lowest = first_key[:, None, :, None]
+        if window:
+            lowest = jnp.maximum(lowest, own - window + 1)
+        first_block, blocks = first_key.min() // BLOCK, last.max() // BLOCK + 1
 
         def load(block: jax.Array, kind: int) -> jax.Array:
             at = jnp.minimum(block * BLOCK + jnp.arange(0, BLOCK, run), last)[:, None]
@@ -67,20 +75,21 @@ def attend(
             return stored.view(q.dtype).astype(jnp.float32).reshape(lanes, kv_heads, BLOCK, dim)
 
         def one_block(block: jax.Array, state: State) -> State:
-            visible = block * BLOCK + jnp.arange(BLOCK) <= own
+            key = block * BLOCK + jnp.arange(BLOCK)
+            visible = (lowest <= key) & (key <= own)
             scores = jnp.where(visible, matmul(queries, load(block, 0)), -jnp.inf)
-            top = jnp.maximum(state[0], jnp.ceil(scores.max(-1, keepdims=True)))
+            top = jnp.maximum(state.top, jnp.ceil(scores.max(-1, keepdims=True)))
             weights = jnp.exp2(scores - top)
-            return _fold(state, (top, row_sum(weights), matmul(weights, load(block, 1).mT)))
+            return fold(state, State(matmul(weights, load(block, 1).mT), top, row_sum(weights)))
 
         def one_segment(segment: jax.Array, state: State) -> State:
             start = segment * (SEGMENT // BLOCK)
             end = jnp.minimum(blocks, start + SEGMENT // BLOCK)
-            return _fold(state, lax.fori_loop(start, end, one_block, fresh))
+            return fold(state, lax.fori_loop(jnp.maximum(start, first_block), end, one_block, fresh))
 
-        _, total, acc = lax.fori_loop(0, last.max() // SEGMENT + 1, one_segment, fresh)
-        result = (acc * (1 / total)).reshape(lanes, kv_heads, tokens, group, dim).swapaxes(1, 2)
+        state = lax.fori_loop(first_key.min() // SEGMENT, last.max() // SEGMENT + 1, one_segment, fresh)
+        result = finish(state).reshape(lanes, kv_heads, tokens, group, -1).swapaxes(1, 2)
         target = jnp.where(position <= last, row, rows)
-        return out.at[target].set(result.reshape(lanes, tokens, heads, dim), mode="drop")
+        return out.at[target].set(result.reshape(lanes, tokens, heads, -1), mode="drop")
 
     return lax.fori_loop(0, (tiles.used + lanes - 1) // lanes, some_tiles, out)

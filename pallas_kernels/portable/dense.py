@@ -1,10 +1,14 @@
 """Matmuls and row sums whose bits do not depend on the number of rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from pallas_kernels.backend import Projection
+from pallas_kernels.quantize import Quantized, Rows, unfused
 
 ROW_TILE = 64
 STABLE_WIDTH = 32  # on a CPU, columns past the last multiple of this are summed in an order that varies
@@ -30,8 +34,23 @@ def to_panels(weight: jax.Array) -> jax.Array:
     return weight.reshape(-1, PANEL, weight.shape[1]).mT
 
 
-def project(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`x` times a weight, whether in panels or not."""
+def project(x: Rows, projection: Projection) -> jax.Array:
+    """In float32."""
+    weight, bias, scale, sums = projection
+    if not isinstance(x, Quantized):
+        product = _times(x, weight)
+        return product if bias is None else product + bias.astype(jnp.float32)
+    if weight.dtype == jnp.int8:  # exact, so in any order
+        total = jnp.einsum("mk,nk->mn", x.values, weight, preferred_element_type=jnp.int32)
+        if x.zero is not None:
+            total -= x.zero.astype(jnp.int32)[:, None] * sums
+    else:
+        total = matmul(x.values.astype(jnp.float32), weight.astype(jnp.float32))
+    product = unfused(total.astype(jnp.float32) * x.scale[:, None] * scale)
+    return product if bias is None else product + bias.astype(jnp.float32)
+
+
+def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
     if weight.ndim == 2:
         return matmul(x, weight)
     copies = jnp.broadcast_to(x, (len(weight), *x.shape))
@@ -52,19 +71,20 @@ def row_sum(x: jax.Array) -> jax.Array:
     return matmul(x.reshape(-1, x.shape[-1]), ones)[:, 0].reshape(*x.shape[:-1], 1)
 
 
-def by_row_tile(
-    f: Callable[[jax.Array], jax.Array], x: jax.Array, live: jax.Array, on_cpu: bool
-) -> jax.Array:
+def by_row_tile(f: Callable[[Any], jax.Array], x: Rows, live: jax.Array, on_cpu: bool) -> jax.Array:
     """Apply `f` to the tiles that hold live rows. The trip count is data, so XLA cannot merge the tiles."""
-    rows = len(x)
+    rows = len(jax.tree.leaves(x)[0])
     if on_cpu and rows <= ROW_TILE:
         return f(x)
-    x = jnp.pad(x, [(0, -rows % ROW_TILE), (0, 0)])
-    tile = jax.eval_shape(f, x[:ROW_TILE])
+    spare = -rows % ROW_TILE
+    x = jax.tree.map(lambda leaf: jnp.pad(leaf, [(0, spare)] + [(0, 0)] * (leaf.ndim - 1)), x)
+
+    def of_tile(i: jax.Array) -> jax.Array:
+        return f(jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, i * ROW_TILE, ROW_TILE), x))
 
     def step(i: jax.Array, out: jax.Array) -> jax.Array:
-        result = f(lax.dynamic_slice_in_dim(x, i * ROW_TILE, ROW_TILE))
-        return lax.dynamic_update_slice_in_dim(out, result.astype(jnp.float32), i * ROW_TILE, 0)
+        return lax.dynamic_update_slice_in_dim(out, of_tile(i).astype(jnp.float32), i * ROW_TILE, 0)
 
-    out = jnp.zeros((len(x), tile.shape[1]), jnp.float32)  # a CPU cannot update bfloat16 in place
+    tile = jax.eval_shape(of_tile, live)
+    out = jnp.zeros((rows + spare, tile.shape[1]), jnp.float32)  # a CPU cannot update bfloat16 in place
     return lax.fori_loop(0, (live + ROW_TILE - 1) // ROW_TILE, step, out)[:rows].astype(tile.dtype)

@@ -1,0 +1,164 @@
+"""Adds rows for drafts to a scheduled step, and takes back those that the model did not confirm.
+
+Nothing here can change an output: a draft is one more decode row, which counts only if its token is the
+model's own draw. The host runs ahead, so until a step is read it assumes that all its drafts were right.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.scheduler import Chunk, Scheduler, Step
+from jaxinfer.engine.stats import Stats
+
+PRIOR_ACCEPTANCE = 0.7  # worth one trial, so it prevails again once the evidence has faded
+FADE_WHILE_DRAFTING, FADE_WHILE_IDLE = 0.95, 0.99
+LEAST_GAIN = 1.03
+
+
+@dataclass(frozen=True)
+class Costs:
+    """In units of reading the model's weights once."""
+
+    of_rows: Callable[[int], float]  # a run of the model, without its attention
+    per_key: float  # one row's attention to one position
+    draft_share: float  # one pass of the drafter, over a run of the model
+
+
+@dataclass(frozen=True)
+class Speculation:
+    drafts: int
+    rows: int  # the most that a step with drafts may have
+    requests: int  # the most that may get drafts in one step
+    costs: Costs | None  # None if it always drafts
+    lags: bool  # whether the drafter must read the tokens itself
+
+
+class Speculator:
+    def __init__(self, settings: Speculation, scheduler: Scheduler, stats: Stats) -> None:
+        self._settings, self._scheduler, self._stats = settings, scheduler, stats
+        self._hits = self._trials = 0.0
+
+    def extend(self, step: Step) -> None:
+        for chunk in step.admitted:
+            self._admit(chunk)
+        # A first token never waits for a drafter: neither its own step nor the one launched behind it drafts.
+        decoding = step.chunks and not step.admitted and step.decodes == len(step.chunks)
+        if decoding and all(
+            len(c.request.token_ids) > c.request.prompt_length and c.draws for c in step.chunks
+        ):
+            count = self._best_count(step)
+            if count and self._catch_up(step):
+                self._add_drafts(step, count)
+        drafted = {request for request, _ in step.drafts}
+        for chunk in step.chunks:
+            chunk.request.undrafted = 1 if chunk.request in drafted else chunk.request.undrafted + chunk.count
+
+    def settle(self, step: Step) -> list[bool]:
+        """Reads which rows count. It comes before their tokens, whose stops may publish pages."""
+        kept, proposed = np.asarray(step.verdicts).tolist()
+        stats = self._stats
+        for row, chunk in enumerate(step.chunks):
+            if not chunk.draft:
+                continue
+            request = chunk.request
+            request.unsettled -= 1
+            request.unread -= not kept[row]
+            request.computed -= not kept[row] and request.seat is not None
+            if request.finish_reason:
+                continue
+            self._hits += kept[row]
+            self._trials += kept[row - 1]
+            if proposed[row]:
+                stats.drafts += chunk.draft == 1
+                stats.drafted_tokens += 1
+                stats.drafted_by_position[chunk.draft - 1] += 1
+                stats.accepted_tokens += kept[row]
+                stats.accepted_by_position[chunk.draft - 1] += kept[row]
+        return kept
+
+    def _admit(self, chunk: Chunk) -> None:
+        request, pool, size = chunk.request, self._scheduler.pool, self._scheduler.limits.page_size
+        cached = request.pages[: chunk.position // size]
+        request.imported = size * max(
+            (i + 1 for i, page in enumerate(cached) if page in pool.imported), default=0
+        )
+        request.drafted_pages = next(
+            (i for i, page in enumerate(cached) if page not in pool.drafted), len(cached)
+        )
+        request.undrafted = chunk.position - request.drafted_pages * size
+
+    def _best_count(self, step: Step) -> int:
+        """The number of drafts that gives the most tokens for its cost, by recent acceptance."""
+        settings, requests = self._settings, len(step.chunks)
+        most = min(settings.drafts, self._rows // requests - 1)
+        if (costs := settings.costs) is None:
+            return max(most, 1)
+        acceptance = (self._hits + PRIOR_ACCEPTANCE) / (self._trials + 1)
+        attention = costs.per_key * sum(chunk.position for chunk in step.chunks)
+
+        def rate(count: int) -> float:
+            drafting = count * costs.draft_share * costs.of_rows(requests)
+            cost = costs.of_rows(requests * (count + 1)) + (count + 1) * attention + drafting
+            return sum(acceptance**i for i in range(count + 1)) / cost / (LEAST_GAIN if count else 1)
+
+        best = max(range(max(most, 0) + 1), key=rate)
+        fade = FADE_WHILE_DRAFTING if best else FADE_WHILE_IDLE
+        self._hits, self._trials = self._hits * fade, self._trials * fade
+        return best
+
+    @property
+    def _rows(self) -> int:
+        return min(self._settings.rows, self._scheduler.limits.step_rows)
+
+    def _catch_up(self, step: Step) -> bool:
+        """Gives the drafter a step's worth of the tokens that it has not read. Returns whether that was all."""
+        if not self._settings.lags:
+            return True
+        limits, row = self._scheduler.limits, 0
+        for request in (chunk.request for chunk in step.chunks):
+            if request.undrafted > 1:  # its first pass reads the last one
+                if row >= limits.step_rows:
+                    return False
+                count = min(request.undrafted - 1, limits.step_rows - row)
+                step.catch_up.append((request.seat, row, count, -request.undrafted))
+                request.undrafted -= count
+                row += count + -count % limits.chunk_alignment
+        return all(chunk.request.undrafted <= 1 for chunk in step.chunks)
+
+    def _add_drafts(self, step: Step, most: int) -> None:
+        plain, spare = step.chunks, self._rows - len(step.chunks)
+        step.chunks = []
+        for chunk in plain:
+            request = chunk.request
+            wanted = min(most, spare, request.max_length - 1 - request.computed)
+            count = self._reserve(request, wanted, step) if len(step.drafts) < self._settings.requests else 0
+            for draft in range(count + 1):
+                step.chunks.append(
+                    Chunk(request, len(step.chunks), chunk.position + draft, 1, True, range(0), draft)
+                )
+            if count:
+                step.drafts.append((request, count))
+                spare -= count
+                request.computed += count
+                request.unread += count
+                request.unsettled += count
+                self._mark_drafted(request)
+        step.decodes = step.rows = len(step.chunks)
+        step.drafts.sort(key=lambda entry: -entry[1])  # so that a request keeps its row from pass to pass
+
+    def _reserve(self, request: Request, wanted: int, step: Step) -> int:
+        """Pages for that many drafts, or for fewer: a draft preempts nobody."""
+        size = self._scheduler.limits.page_size
+        while len(request.pages) * size < request.computed + wanted and self._scheduler.add_page(
+            request, step
+        ):
+            pass
+        return max(0, min(wanted, len(request.pages) * size - request.computed))
+
+    def _mark_drafted(self, request: Request) -> None:
+        full = len(request.token_ids) // self._scheduler.limits.page_size
+        self._scheduler.pool.drafted.update(request.pages[request.drafted_pages : full])
+        request.drafted_pages = full

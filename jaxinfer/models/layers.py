@@ -1,0 +1,131 @@
+"""The building blocks, as Flax NNX modules. A parameter's path is its Hugging Face name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxinfer.models.quantization import STORED_DTYPES, Scheme
+from pallas_kernels.backend import Backend, Projection
+from pallas_kernels.context import Context
+from pallas_kernels.quantize import Quantized, Quantizer, Rows
+
+TENSOR_AXIS = "tensor"
+VOCAB_MULTIPLE = 128  # the embedding and the head get zero rows up to this, so that tiles divide them
+SHARD_MULTIPLE = 64  # and so does each device's share of another weight
+
+
+def padded(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+@dataclass(frozen=True)
+class Build:
+    """What a model is built for. With several shards, its modules run under `shard_map`."""
+
+    dtype: np.dtype
+    context: Context
+    shards: int = 1
+
+    @property
+    def backend(self) -> Backend:
+        return self.context.backend
+
+    def gather(self, x: jax.Array, width: int) -> jax.Array:
+        """All shards' columns, less the padding. Values are only copied, so no bit depends on the shards."""
+        return (lax.all_gather(x, TENSOR_AXIS, axis=1, tiled=True) if self.shards > 1 else x)[:, :width]
+
+
+class Split(nnx.Param):
+    """Each shard has its own run of the output rows."""
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self,
+        shape: tuple[int, int],
+        build: Build,
+        scheme: Scheme | None = None,
+        bias: bool = False,
+        multiple: int | None = None,
+    ) -> None:
+        """A shard's rows are padded to `multiple`."""
+        self.build, self.scheme, self.width = build, scheme, shape[0]
+        rows = padded(-(-shape[0] // build.shards), multiple or (SHARD_MULTIPLE if build.shards > 1 else 1))
+        dtype = STORED_DTYPES[scheme.dtype] if scheme else build.dtype
+        static, shifted = bool(scheme and scheme.static), bool(scheme and not scheme.symmetric)
+        self.weight = Split(build.backend.pack(jnp.zeros((rows, shape[1]), dtype)))
+        self.bias = Split(jnp.zeros(rows, build.dtype)) if bias else None
+        self.weight_scale = Split(jnp.zeros(rows, jnp.float32)) if scheme else None
+        self.weight_sums = Split(jnp.zeros(rows, jnp.int32)) if shifted else None
+        self.input_scale = nnx.Param(jnp.zeros(1, jnp.float32)) if static else None
+        self.input_zero_point = nnx.Param(jnp.zeros(1, jnp.float32)) if static and shifted else None
+
+    @property
+    def projection(self) -> Projection:
+        return Projection(*_values(self.weight, self.bias, self.weight_scale, self.weight_sums))
+
+    @property
+    def quantizer(self) -> Quantizer | None:
+        """What its input must go through."""
+        if self.scheme is None:
+            return None
+        static = _values(self.input_scale, self.input_zero_point)
+        return Quantizer(self.weight.dtype, self.scheme.symmetric, *static)
+
+    def operand(self, x: Rows, live: jax.Array) -> Rows:
+        if self.quantizer is None or isinstance(x, Quantized):
+            return x
+        return self.build.backend.quantize(x, self.quantizer, live)
+
+    def __call__(self, x: Rows, live: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
+        return self.build.gather(side_by_side([self], x, live, out_dtype), self.width)
+
+
+def side_by_side(
+    linears: Sequence[Linear], x: Rows, live: jax.Array, out_dtype: DTypeLike | None = None
+) -> jax.Array:
+    """This shard's columns of several layers that share an input, from one kernel."""
+    build, projections = linears[0].build, [linear.projection for linear in linears]
+    return build.backend.linear(linears[0].operand(x, live), projections, live, out_dtype or build.dtype)
+
+
+def _values(*params: nnx.Param | None) -> list[Any]:
+    return [None if param is None else param[...] for param in params]
+
+
+class Vocabulary(Linear):
+    """An embedding, a head, or both."""
+
+    def __init__(self, size: int, hidden_size: int, build: Build, scheme: Scheme | None = None) -> None:
+        super().__init__((size, hidden_size), build, scheme, multiple=VOCAB_MULTIPLE)
+
+    def embed(self, token_ids: jax.Array) -> jax.Array:
+        backend, shards = self.build.backend, self.build.shards
+        if shards == 1:
+            return backend.embed(self.weight[...], token_ids)
+        rows = padded(-(-self.width // shards), VOCAB_MULTIPLE)
+        by_shard = lax.all_gather(backend.embed(self.weight[...], token_ids % rows), TENSOR_AXIS)
+        return by_shard[token_ids // rows, jnp.arange(len(token_ids))]
+
+    def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
+        return self(hidden, live, jnp.float32)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float, build: Build) -> None:
+        self.weight = nnx.Param(jnp.ones(width, build.dtype))
+        self.backend, self.eps = build.backend, eps
+
+    def __call__(
+        self, x: jax.Array, residual: jax.Array | None, live: jax.Array, feeds: Linear | None = None
+    ) -> tuple[Any, jax.Array]:
+        """The norm of `x + residual`, ready for the layer that it feeds, and that sum."""
+        quantizer = feeds.quantizer if feeds else None
+        return self.backend.add_rms_norm(x, residual, self.weight[...], self.eps, live, quantizer)

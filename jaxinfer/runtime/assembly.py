@@ -1,0 +1,108 @@
+"""From the options to a runner: the devices, the sizes, the model and its drafter."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+from jax.sharding import Mesh
+
+from jaxinfer.checkpoint.drafters import DraftCheckpoint
+from jaxinfer.config import EngineOptions
+from jaxinfer.engine.speculation import Costs, Speculation
+from jaxinfer.engine.stats import Stats
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.models.layers import Build
+from jaxinfer.runtime.decoder import Decoder
+from jaxinfer.runtime.device import choose_backend, choose_dtype, open_mesh, usable_bytes
+from jaxinfer.runtime.drafting.base import Drafter
+from jaxinfer.runtime.drafting.draft_model import DraftModel
+from jaxinfer.runtime.drafting.eagle import Eagle
+from jaxinfer.runtime.drafting.ngram import Ngram
+from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit, token_bytes, weight_bytes
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.runtime.sampler import Sampler
+from pallas_kernels.backend import Backend
+from pallas_kernels.context import Context, SplitContext, WholeContext
+
+logger = logging.getLogger("jaxinfer")
+
+ROWS_THAT_DOUBLE_A_STEP = {"cpu": 5, "gpu": 400}
+
+
+class Assembly(NamedTuple):
+    runner: Runner
+    layout: Layout
+    mesh: Mesh
+    speculation: Speculation | None
+
+
+def assemble(
+    options: EngineOptions,
+    config: ModelConfig,
+    stored_dtype: str | None,
+    draft: DraftCheckpoint | None,
+    stats: Stats,
+) -> Assembly:
+    """Checks and plans, and loads nothing."""
+    mesh = open_mesh(options, config)
+    device, draft_config = mesh.local_devices[0], draft.config if draft else None
+    dtype, on_cpu = choose_dtype(options, stored_dtype, device), device.platform == "cpu"
+    backend = choose_backend(options, config, dtype, device)
+    if draft_config:  # its shapes must suit the backend too
+        choose_backend(options, getattr(draft_config, "decoder", draft_config), dtype, device)
+    memory, drafts = (
+        usable_bytes(mesh, options.gpu_memory_utilization),
+        draft.num_speculative_tokens if draft else 0,
+    )
+    layout = plan_layout(options, config, dtype, backend, on_cpu, memory, drafts, draft_config)
+    logger.info(
+        f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, with "
+        f"{layout.limits.pages} KV blocks of {layout.limits.page_size} tokens and max_model_len={layout.max_length}"
+    )
+
+    programs = Programs(mesh, repr((dtype, backend)), stats)
+    model = Decoder(
+        config, Build(dtype, context_for(backend, layout), options.tensor_parallel_size), layout, programs
+    )
+    sampler = Sampler(layout, config.vocab_size, options.logprobs_mode, on_cpu)
+    drafter: Drafter | None = None
+    speculation = None
+    if spec := options.speculative_config:
+        shared = programs, sampler, layout
+        if isinstance(draft_config, EagleConfig):
+            drafter = Eagle(*shared, draft_config, model)
+        elif draft_config:
+            decoder = Decoder(draft_config, replace(model.build, shards=1), layout, programs)
+            drafter = DraftModel(*shared, decoder, config.vocab_size)
+        else:
+            drafter = Ngram(*shared, spec.prompt_lookup_min, spec.prompt_lookup_max, drafts)
+        costs = _costs(model, draft_config, layout, on_cpu) if spec.adaptive else None
+        rows, requests = layout.decode_buckets[-1], layout.draft_buckets[-1]
+        speculation = Speculation(drafts, rows, requests, costs, lags=isinstance(drafter, DraftModel))
+    return Assembly(Runner(programs, model, drafter, sampler, layout, stats), layout, mesh, speculation)
+
+
+def context_for(backend: Backend, layout: Layout) -> Context:
+    if layout.limits.ranks == 1:
+        return WholeContext(backend, layout.table_length)
+    return SplitContext(backend, layout.table_length, layout.limits.ranks, layout.limits.page_size)
+
+
+def _costs(model: Decoder, draft: ModelConfig | EagleConfig | None, layout: Layout, on_cpu: bool) -> Costs:
+    """From the bytes that are read. Timing could be closer, but all hosts must make the same choice."""
+    config, dtype, doubling = (
+        model.config,
+        model.build.dtype,
+        ROWS_THAT_DOUBLE_A_STEP["cpu" if on_cpu else "gpu"],
+    )
+    vocabulary = config.vocab_size * config.hidden_size * dtype.itemsize
+    own, drafting = weight_bytes(config, dtype), weight_bytes(draft, dtype)
+    if isinstance(draft, EagleConfig):  # it reads no embedding, but EAGLE-1 reads the model's head
+        drafting += vocabulary * ((draft.version == 1) - draft.has_embedding)
+    return Costs(
+        of_rows=lambda rows: 1 + smallest_fit(layout.decode_buckets, rows) / doubling,
+        per_key=token_bytes(config, dtype) / own / layout.limits.ranks,
+        draft_share=drafting * model.build.shards / own,
+    )

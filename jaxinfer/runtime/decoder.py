@@ -1,0 +1,157 @@
+"""One decoder on the devices, the model or a draft model: its weights, its buffers and its programs."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from jaxinfer.checkpoint.quantize import with_shared_input_scales
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.layers import TENSOR_AXIS, Build
+from jaxinfer.models.llama import attention_heads
+from jaxinfer.models.rope import rope_table
+from jaxinfer.runtime.forward import Forward, States
+from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.programs import Programs, Run
+from jaxinfer.runtime.seats import Seats
+from jaxinfer.runtime.step_rows import Targets
+from jaxinfer.runtime.weights import Weights
+from pallas_kernels.context import CONTEXT_AXIS
+
+FEW_DISPATCHES = 10
+
+
+@dataclass
+class Memory:
+    """What a decoder keeps between steps."""
+
+    caches: list[jax.Array]
+    states: States
+    rope: jax.Array
+
+
+class Pass(NamedTuple):
+    """What a run through the layers leaves besides its `Memory`."""
+
+    seats: Seats
+    targets: Targets
+    fed: jax.Array  # each row's token
+    tapped: list[jax.Array]
+
+
+def signature(*constants: object) -> str:
+    """Stands in a program's key for what its function closes over."""
+    return hashlib.sha256(repr(constants).encode()).hexdigest()
+
+
+def cache_spec(build: Build) -> P:
+    return P(CONTEXT_AXIS, None, TENSOR_AXIS if build.shards > 1 else None)
+
+
+def bits_dtype(build: Build) -> np.dtype:
+    return np.dtype(f"u{build.dtype.itemsize}")
+
+
+def allocate_memory(
+    programs: Programs, config: ModelConfig, build: Build, layout: Layout, rows: int
+) -> Memory:
+    """All empty, with states for this many rows."""
+    limits, bits, heads = layout.limits, bits_dtype(build), attention_heads(config, build.shards)
+    cache = build.backend.cache_type(limits.pages // limits.ranks, limits.page_size, heads, build.dtype)
+    caches = [programs.zeros(cache.shape, cache.dtype, cache_spec(build)) for _ in config.layers]
+    states = States(
+        programs.zeros((rows, config.hidden_size), bits), *(programs.zeros((rows,)) for _ in range(2))
+    )
+    rope = programs.put(rope_table(config, layout.table_length, build.dtype).view(bits))
+    return Memory(jax.block_until_ready(caches), states, rope)
+
+
+class Decoder:
+    def __init__(self, config: ModelConfig, build: Build, layout: Layout, programs: Programs) -> None:
+        self.config, self.build, self._layout, self._programs = config, build, layout, programs
+        self._forward = Forward(config, build, layout.limits.page_size)
+        self.parts = self._forward.parts
+        self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.slots())
+        self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
+        self.signature = signature(config, build, layout.limits.page_size)
+
+    def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
+        """None gives dummy weights."""
+        return self.weights.load(tensors and with_shared_input_scales(self.config, tensors))
+
+    def allocate(self) -> Memory:
+        rows = max(self._layout.prefill_buckets[-1], self._layout.decode_buckets[-1], 1024)
+        return allocate_memory(self._programs, self.config, self.build, self._layout, rows)
+
+    def run(
+        self,
+        run: Run,
+        memory: Memory,
+        seats: Seats,
+        batch: jax.Array,
+        bucket: tuple[int, bool],
+        *,
+        advance: bool = True,
+        taps: Sequence[int] = (),
+    ) -> Pass:
+        """`bucket` is the rows, and whether all of them decode. `taps` are layers whose input is wanted."""
+        forward, parts, (rows, decode_only), key = (
+            self._forward,
+            self.parts,
+            bucket,
+            (self.signature, *bucket),
+        )
+        computed, x, residual, context, targets, fed = run(
+            ("begin", *key, advance),
+            partial(forward.begin, rows=rows, decode_only=decode_only, advance=advance),
+            *seats[:3],
+            self.weights.select(parts.embedding_slots),
+            memory.rope,
+            batch,
+            donate=(0,),
+        )
+
+        # All groups of layers tap the same places, so that they share one program.
+        depth, caches, tapped = self._layers_per_program(decode_only), [], {}
+        places = tuple(sorted({tap % depth for tap in taps}))
+        for start in range(0, self.config.num_layers, depth):
+            group = slice(start, start + depth)
+            weights, kinds = (
+                list(map(self.weights.select, parts.layer_slots[group])),
+                self.config.layers[group],
+            )
+            updated, x, residual, entering = run(
+                ("layers", *key, self._kind_numbers[group], places),
+                partial(forward.layers, kinds=kinds, taps=places),
+                *(memory.caches[group], x, residual, weights, seats.pages, context),
+                donate=(0, 1, 2),
+                out=(cache_spec(self.build), P(), P(), P()),
+            )
+            caches += updated
+            tapped |= {
+                start + at: state for at, state in zip(places, entering, strict=True) if start + at in taps
+            }
+        memory.caches = caches
+
+        args = memory.states, x, residual, self.weights.select(parts.norm_slots), context.live, targets
+        memory.states = run(("finish", self.signature, rows), forward.finish, *args, donate=(0,))
+        return Pass(seats._replace(computed=computed), targets, fed, [tapped[tap] for tap in taps])
+
+    def logits(
+        self, run: Run, memory: Memory, rows: list[int], size: int, width: int
+    ) -> tuple[jax.Array, Targets]:
+        """For these rows of the last run, padded to `size`."""
+        chosen = self._programs.upload(np.array(rows + [-1] * (size - len(rows)), np.int32))
+        program = ("head", self.signature, size, width), partial(self._forward.head, width=width)
+        return run(*program, memory.states, self.weights.select(self.parts.head_slots), chosen)
+
+    def _layers_per_program(self, decode_only: bool) -> int:
+        """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""
+        layers, hopper = self.config.num_layers, self.build.backend.name == "hopper"
+        dispatches = 1 if hopper and decode_only else FEW_DISPATCHES if hopper or decode_only else layers
+        return min(n for n in range(1, layers + 1) if layers % n == 0 and layers // n <= dispatches)

@@ -1,0 +1,79 @@
+"""What every drafter offers, and the check of its drafts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.engine.engine import Purpose
+from jaxinfer.engine.scheduler import Step
+from jaxinfer.runtime.decoder import Pass
+from jaxinfer.runtime.frame import Frame
+from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.step_rows import StepRows, Targets
+from jaxinfer.runtime.weights import Weights
+from pallas_kernels.spans import running_total
+
+NO_DRAFT = -1  # a token that no draw equals
+
+
+class Drafter(ABC):
+    taps: tuple[int, ...] = ()  # the model's layers whose input it needs
+    weights: Weights | None = None
+    # For tests: takes a pass's index, seats, predicted positions and logits over the model's vocabulary.
+    observe: Callable[[int, jax.Array, jax.Array, jax.Array], None] | None = None
+
+    def __init__(self, programs: Programs, sampler: Sampler, layout: Layout) -> None:
+        self._programs, self._sampler, self._layout = programs, sampler, layout
+
+    def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
+        """None gives dummy weights."""
+        return self.weights.load(tensors) if self.weights else iter(())
+
+    def allocate(self) -> Any:
+        return None
+
+    @abstractmethod
+    def propose(self, frame: Frame, step: Step) -> None:
+        """Before the model runs, writes the drafts that the step asks for."""
+
+    def absorb(self, frame: Frame, batch: jax.Array, done: Pass, decode_only: bool) -> None:  # noqa: B027
+        """After every run of the model, once the seats' lengths are settled."""
+
+    @abstractmethod
+    def rehearsals(self) -> list[Callable[[Frame], object]]:
+        """Calls on padding alone that, together, run every program of `propose`."""
+
+    def _draw_drafts(
+        self, frame: Frame, step: Step, logits_of: Callable[[int, list[int]], tuple[jax.Array, Targets]]
+    ) -> None:
+        """One pass for each draft, over the seats that want it. The model's own sampler and noise draw it."""
+        requests = {request for request, _ in step.drafts}
+        needs = replace(self._sampler.needs(Purpose.DRAW, requests), top=None)
+        for index in range(step.drafts[0][1]):
+            seats = [
+                request.seat for request, count in step.drafts if count > index and request.seat is not None
+            ]
+            logits, targets = logits_of(index, seats)
+            if self.observe:
+                self.observe(index, *targets, logits)
+            frame.seats, _, _ = self._sampler.sample(frame.run, logits, frame.seats, targets, needs)
+
+
+def accept(
+    computed: jax.Array, tokens: jax.Array, batch: jax.Array, targets: Targets, fed: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A row counts if its token, and each draft before it, is what the model has now drawn for that place.
+
+    Returns the seats' lengths without the other rows and, for each row, whether it counts and had a draft.
+    """
+    step = StepRows(batch, computed, len(fed), decode_only=True)
+    wrong = (step.ahead > 0) & (fed != tokens[targets.seat, targets.position - 1])
+    wrong_so_far = running_total(wrong.astype(jnp.int32))
+    kept = wrong_so_far == wrong_so_far[jnp.arange(len(fed)) - step.ahead]
+    return computed.at[step.seat, 0].add(jnp.where(kept, 0, -1)), jnp.stack([kept, fed != NO_DRAFT])

@@ -1,0 +1,179 @@
+"""Drafts with an EAGLE head, from the model's own hidden states.
+
+Slot p of its KV holds the pair (state p - 1, token p), and each page keeps the state of its last computed
+position. A page thus depends on its own prefix alone, and a prefix hit brings all that drafting needs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jaxinfer.engine.scheduler import Step
+from jaxinfer.models.eagle import EagleHead
+from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.models.llama import StepContext, attention_heads
+from jaxinfer.models.parts import Part
+from jaxinfer.runtime.decoder import Decoder, Pass, allocate_memory, bits_dtype, cache_spec, signature
+from jaxinfer.runtime.drafting.base import Drafter
+from jaxinfer.runtime.forward import Arrays
+from jaxinfer.runtime.frame import Frame
+from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.seats import Seats
+from jaxinfer.runtime.step_rows import StepRows, Targets, pack_batch, slots_of
+from jaxinfer.runtime.weights import Weights
+
+
+@dataclass
+class EagleMemory:
+    cache: jax.Array
+    page_states: jax.Array  # as bits, like `carried`
+    carried: jax.Array  # the head's own states, from one pass to the next
+    rope: jax.Array
+
+
+class EagleWeights(NamedTuple):
+    own: Arrays
+    embedding: Arrays  # the model's, as is `head`
+    head: Arrays
+    rope: jax.Array
+
+
+class Eagle(Drafter):
+    def __init__(
+        self, programs: Programs, sampler: Sampler, layout: Layout, config: EagleConfig, model: Decoder
+    ) -> None:
+        super().__init__(programs, sampler, layout)
+        self._config, self._model, self._page_size = config, model, layout.limits.page_size
+        self._build = replace(model.build, shards=1)
+        self._part = Part(partial(EagleHead, config, self._build), 1)
+        self._slots, self._signature = self._part.slots(""), signature(config, model.signature)
+        self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._slots)
+        self.taps = config.taps
+
+    def allocate(self) -> EagleMemory:
+        decoder, layout = self._config.decoder, self._layout
+        memory = allocate_memory(self._programs, decoder, self._build, layout, layout.draft_buckets[-1])
+        page_states = self._programs.zeros(
+            (layout.limits.pages, decoder.hidden_size), bits_dtype(self._build)
+        )
+        return EagleMemory(memory.caches[0], page_states, memory.states.hidden, memory.rope)
+
+    def propose(self, frame: Frame, step: Step) -> None:
+        def logits_of(index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
+            return self._logits(frame, index, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
+
+        if step.drafts:
+            self._draw_drafts(frame, step, logits_of)
+
+    def absorb(self, frame: Frame, batch: jax.Array, done: Pass, decode_only: bool) -> None:
+        memory = frame.draft_memory
+        memory.cache, memory.page_states = frame.run(
+            ("absorb", self._signature, done.fed.shape, decode_only),
+            partial(self._absorb, decode_only=decode_only),
+            *(memory.cache, memory.page_states, self._weights(memory), frame.seats, batch),
+            *(done.targets, done.tapped or [frame.memory.states.hidden]),
+            donate=(0, 1),
+            out=(cache_spec(self._build), P()),
+        )
+
+    def rehearsals(self) -> list[Callable[[Frame], object]]:
+        return [partial(self._logits, index=0, seats=[], size=size) for size in self._layout.draft_buckets]
+
+    def _weights(self, memory: EagleMemory) -> EagleWeights:
+        borrowed = self._model.parts.embedding_slots, self._model.parts.head_slots
+        return EagleWeights(
+            self._own.select(self._slots), *map(self._model.weights.select, borrowed), memory.rope
+        )
+
+    def _logits(self, frame: Frame, index: int, seats: list[int], size: int) -> tuple[jax.Array, Targets]:
+        memory, spans = frame.draft_memory, [(seat, row, 1, index) for row, seat in enumerate(seats)]
+        memory.cache, memory.carried, logits, targets = frame.run(
+            ("draft", self._signature, size),
+            self._draft,
+            *(memory.cache, memory.carried, memory.page_states, self._weights(memory), frame.seats),
+            self._programs.upload(pack_batch(spans, len(spans), size)),
+            donate=(0, 1),
+            out=(cache_spec(self._build), P(), P(), P()),
+        )
+        return logits, targets
+
+    def _inputs(
+        self, weights: EagleWeights, seats: Seats, step: StepRows, position: jax.Array
+    ) -> tuple[EagleHead, jax.Array, StepContext]:
+        """The head, the rows' embedded tokens, and their context, as yet with no attention work."""
+        head, slots = (
+            self._part.bind(weights.own),
+            slots_of(seats.pages, step.seat, position, step.real, self._page_size),
+        )
+        embedding = head.embed_tokens or self._model.parts.embedding.bind(weights.embedding)
+        rope = weights.rope[jnp.maximum(position - 1, 0)].view(self._build.dtype)
+        context = StepContext(step.live, rope, self._build.context.own_slots(slots), {})
+        return head, embedding.embed(seats.tokens[step.seat, position]), context
+
+    def _page_before(self, seats: Seats, seat: jax.Array, position: jax.Array) -> jax.Array:
+        return seats.pages[seat, jnp.maximum(position - 1, 0) // self._page_size]
+
+    def _absorb(
+        self,
+        cache: jax.Array,
+        page_states: jax.Array,
+        weights: EagleWeights,
+        seats: Seats,
+        batch: jax.Array,
+        targets: Targets,
+        tapped: Arrays,
+        *,
+        decode_only: bool,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Stores the KV of the rows that the model has just run, and the states that later rows pair with."""
+        dtype, position, rows = self._build.dtype, targets.position - 1, len(targets.seat)
+        step = StepRows(batch, seats.computed, rows, decode_only)
+        head, embedded, context = self._inputs(weights, seats, step, position)
+        states = head.join([state[:rows].view(dtype) for state in tapped], step.live).view(page_states.dtype)
+
+        length, before = seats.computed[step.seat, 0], self._page_before(seats, step.seat, position)
+        is_last = (targets.position % self._page_size == 0) | (targets.position == length)
+        page = jnp.where(
+            step.real & is_last & (position < length),
+            seats.pages[step.seat, position // self._page_size],
+            len(page_states),
+        )
+        # An open page's state is about to be replaced. A full one's may come from this very step.
+        in_open_page = page_states[before]
+        page_states = page_states.at[page].set(states, mode="drop")
+        stored = jnp.where((position % self._page_size == 0)[:, None], page_states[before], in_open_page)
+        previous = jnp.where((step.ahead == 0)[:, None], stored, jnp.roll(states, 1, axis=0))
+        return head.remember(embedded, previous.view(dtype), cache, context), page_states
+
+    def _draft(
+        self,
+        cache: jax.Array,
+        carried: jax.Array,
+        page_states: jax.Array,
+        weights: EagleWeights,
+        seats: Seats,
+        batch: jax.Array,
+    ) -> tuple[jax.Array, jax.Array, jax.Array, Targets]:
+        rows, decoder = len(batch) // 4, self._config.decoder
+        step, window = StepRows(batch, seats.computed, rows, decode_only=True), decoder.layers[0].window
+        head, embedded, context = self._inputs(weights, seats, step, step.position)
+        # Slot 0 has no state to pair with, and imported pages have no KV of ours.
+        spans = step.spans._replace(blind=seats.computed[step.seat, 1] + 1)
+        plan = self._build.context.plan(
+            spans, rows, attention_heads(decoder, window=window), decode_only=True
+        )
+        stored = page_states[self._page_before(seats, step.seat, step.position)]
+        states = jnp.where((step.ahead == 0)[:, None], stored, carried[:rows]).view(self._build.dtype)
+        hidden, states, cache = head(
+            embedded, states, cache, seats.pages, context._replace(plans={window or 0: plan})
+        )
+        logits = head.logits(hidden, self._model.parts.head.bind(weights.head), step.live)
+        targets = Targets(jnp.where(step.real, step.seat, -1), step.position + 1)
+        return cache, carried.at[:rows].set(states.view(carried.dtype)), logits, targets

@@ -1,0 +1,195 @@
+"""Attention over a context that one device holds whole, or that is dealt out to several by segment."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.backend import EMPTY, SEGMENT, Backend, Heads, State
+from pallas_kernels.kv_cache import store
+from pallas_kernels.portable.attention import fold
+from pallas_kernels.spans import KeyRanges, Spans, running_total
+
+CONTEXT_AXIS = "context"
+ROUND_STATES = 64  # what a rank sends in one round, unless the step has more rows than this
+
+
+@dataclass(frozen=True)
+class WholeContext:
+    backend: Backend
+    max_length: int
+
+    def own_slots(self, slots: jax.Array) -> jax.Array:
+        return slots
+
+    def plan(self, spans: Spans, rows: int, heads: Heads, decode_only: bool) -> Any:
+        return self.backend.plan_attention(spans, rows, heads, self.max_length, decode_only)
+
+    def attend(
+        self,
+        qkv: tuple[jax.Array, ...],
+        cache: jax.Array,
+        page_table: jax.Array,
+        plan: Any,
+        heads: Heads,
+    ) -> jax.Array:
+        """The step's K and V are in the cache already."""
+        return self.backend.attention(qkv[0], cache, page_table, plan, heads)
+
+
+class SplitPlan(NamedTuple):
+    spans: Spans
+    span_of_row: jax.Array | None  # None if all rows decode
+    fresh: Any  # the scratch slots, page table and work of the chunks that start at position 0
+
+
+@dataclass(frozen=True)
+class SplitContext:
+    """Page p is on rank `p % ranks`, and a sequence's segments go to the ranks in turn.
+
+    It runs under `shard_map`. Every rank has all the queries, and every loop and branch that holds a
+    collective is steered by the spans, which all ranks share: a rank with no keys joins like any other.
+    """
+
+    backend: Backend
+    max_length: int
+    ranks: int
+    page_size: int
+
+    def own_slots(self, slots: jax.Array) -> jax.Array:
+        page, offset = jnp.divmod(slots, self.page_size)
+        own = (slots >= 0) & (page % self.ranks == lax.axis_index(CONTEXT_AXIS))
+        return jnp.where(own, page // self.ranks * self.page_size + offset, -1)
+
+    def plan(self, spans: Spans, rows: int, heads: Heads, decode_only: bool) -> SplitPlan:
+        if decode_only:
+            return SplitPlan(spans, None, None)
+        span, offset = spans.locate(rows)
+        fresh = _chunks(spans, spans.position == 0)._replace(sequence=jnp.arange(len(spans.row)))
+        sizes = -(-fresh.count // self.page_size)
+        first_page = running_total(sizes) - sizes
+        slots = jnp.where(offset < fresh.count[span], first_page[span] * self.page_size + offset, -1)
+        table = first_page[:, None] + jnp.arange(-(-rows // self.page_size))
+        work = self.backend.plan_attention(fresh, rows, heads, self.max_length, decode_only=False)
+        return SplitPlan(spans, span, (slots, table, work))
+
+    def attend(
+        self,
+        qkv: tuple[jax.Array, ...],
+        cache: jax.Array,
+        page_table: jax.Array,
+        plan: SplitPlan,
+        heads: Heads,
+    ) -> jax.Array:
+        (q, k, v), (spans, span_of_row, fresh) = qkv, plan
+        front = min(len(q), len(spans.row))
+        decoded = self._decode(q[:front], cache, page_table, spans, heads)
+        if span_of_row is None:
+            return decoded
+
+        # A fresh chunk's keys are all in this step, so it exchanges nothing.
+        slots, table, work = fresh
+        scratch = jnp.zeros((table.shape[0] + table.shape[1], *cache.shape[1:]), cache.dtype)
+        out = self.backend.attention(q, store(k, v, slots, scratch), table, work, heads)
+
+        # An extend gathers its sequence's KV, since its states would be gigabytes.
+        extends = _chunks(spans, spans.position > 0).count > 0
+        order = jnp.argsort(~extends)
+
+        def extend(turn: jax.Array, out: jax.Array) -> jax.Array:
+            span = order[turn]
+            alone = _chunks(spans, jnp.arange(len(order)) == span)._replace(sequence=jnp.zeros_like(order))
+            end = spans.position[span] + spans.count[span]
+            whole = self._gather(cache, page_table[spans.sequence[span]], end)
+            work = self.backend.plan_attention(alone, len(q), heads, self.max_length, decode_only=False)
+            attended = self.backend.attention(q, whole, jnp.arange(len(whole))[None], work, heads)
+            return jnp.where((span_of_row == span)[:, None, None], attended, out)
+
+        out = lax.fori_loop(0, extends.sum(), extend, out)
+        return out.at[:front].set(jnp.where(spans.is_decode[:front, None, None], decoded, out[:front]))
+
+    def _decode(
+        self, q: jax.Array, cache: jax.Array, page_table: jax.Array, spans: Spans, heads: Heads
+    ) -> jax.Array:
+        rounds = DecodeRounds(self, page_table, spans, len(q), heads)
+
+        def one_round(index: jax.Array, state: State) -> State:
+            own = rounds.own_states(index, lax.axis_index(CONTEXT_AXIS), q, cache)
+            return rounds.fold_in(index, state, lax.all_gather(own, CONTEXT_AXIS))
+
+        return self.backend.normalise(lax.fori_loop(0, rounds.count, one_round, rounds.empty), heads, q.dtype)
+
+    def own_pages(self, cache: jax.Array, pages: jax.Array, lap: jax.Array, rank: jax.Array) -> jax.Array:
+        """This rank's segment, of those that a sequence with these pages has dealt in this lap."""
+        run = SEGMENT // self.page_size
+        segment = lap * self.ranks + (rank - pages[0]) % self.ranks
+        return cache[pages.at[segment * run + jnp.arange(run)].get(mode="clip") // self.ranks]
+
+    def in_order(self, by_rank: jax.Array, pages: jax.Array) -> jax.Array:
+        """All ranks' `own_pages`, as one run of the sequence's pages."""
+        segments = by_rank[(pages[0] + jnp.arange(self.ranks)) % self.ranks]
+        return segments.reshape(-1, *by_rank.shape[2:])
+
+    def _gather(self, cache: jax.Array, pages: jax.Array, length: jax.Array) -> jax.Array:
+        """One layer's KV of one sequence, as a cache whose pages are in order."""
+        lap_keys = self.ranks * SEGMENT
+        lap_pages = lap_keys // self.page_size
+
+        def one_lap(lap: jax.Array, whole: jax.Array) -> jax.Array:
+            own = self.own_pages(cache, pages, lap, lax.axis_index(CONTEXT_AXIS))
+            run = self.in_order(lax.all_gather(own, CONTEXT_AXIS), pages)
+            return lax.dynamic_update_slice_in_dim(whole, run, lap * lap_pages, 0)
+
+        whole = jnp.zeros((-(-self.max_length // lap_keys) * lap_pages, *cache.shape[1:]), cache.dtype)
+        return lax.fori_loop(0, -(-length // lap_keys), one_lap, whole)
+
+
+class DecodeRounds:
+    """In a round, each rank attends to its next few segments of every row, and all fold all of them."""
+
+    def __init__(
+        self, context: SplitContext, page_table: jax.Array, spans: Spans, rows: int, heads: Heads
+    ) -> None:
+        self._context, self._heads, self._table = context, heads, page_table // context.ranks
+        ranks, self._sequence = context.ranks, spans.sequence[:rows]
+        self._first = spans.first_visible(heads.window)[:rows]
+        self._last = jnp.where(spans.is_decode, spans.position, -1)[:rows]
+        self._each = max(1, min(ROUND_STATES // rows, -(-context.max_length // (SEGMENT * ranks))))
+        self._lead = (page_table[self._sequence, 0] + self._first // SEGMENT) % ranks
+        self.count = (self._last // SEGMENT - self._first // SEGMENT).max() // (self._each * ranks) + 1
+        column = jnp.zeros((rows, heads.query, 1), jnp.float32)
+        self.empty = State(jnp.zeros((rows, heads.query, heads.dim), jnp.float32), column + EMPTY, column)
+
+    def _segment(self, index: jax.Array, place: jax.Array) -> jax.Array:
+        """Each row's segment at this place in the round."""
+        return self._first // SEGMENT + index * self._each * self._context.ranks + place
+
+    def own_states(self, index: jax.Array, rank: jax.Array, q: jax.Array, cache: jax.Array) -> State:
+        ranks = self._context.ranks
+        start = self._segment(index, jnp.arange(self._each)[:, None] * ranks + (rank - self._lead) % ranks)
+        first, last = jnp.maximum(start * SEGMENT, self._first), (start + 1) * SEGMENT - 1
+        fields = jnp.arange(len(q)), self._sequence, first, jnp.minimum(last, self._last)
+        ranges = KeyRanges(*(field.ravel() for field in jnp.broadcast_arrays(*fields)))
+        return self._context.backend.attend_ranges(q, cache, self._table, ranges, self._heads)
+
+    def fold_in(self, index: jax.Array, state: State, by_rank: State) -> State:
+        ranks, rows = self._context.ranks, len(self._last)
+
+        def one_place(place: jax.Array, state: State) -> State:
+            at = (self._lead + place) % ranks, place // ranks * rows + jnp.arange(rows)
+            real = (self._segment(index, place) * SEGMENT <= self._last)[:, None, None]
+            part = (jnp.where(real, x[at], nothing) for x, nothing in zip(by_rank, self.empty, strict=True))
+            return fold(state, State(*part))
+
+        return lax.fori_loop(0, self._each * ranks, one_place, state, unroll=ranks)
+
+
+def _chunks(spans: Spans, chosen: jax.Array) -> Spans:
+    """Only the chosen ones among the spans that are not decodes."""
+    count = jnp.where(chosen & ~spans.is_decode, spans.count, 0)
+    return spans._replace(count=count, decodes=jnp.zeros_like(spans.decodes))
+
+
+Context = WholeContext | SplitContext

@@ -1,0 +1,59 @@
+"""From a matmul's accumulator to its float32 result: zero points, scales and biases."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.backend import Projection
+from pallas_kernels.hopper.common import Ref, load_as
+from pallas_kernels.quantize import unfused
+
+_PER_ROW, _PER_COLUMN = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+
+
+class Columns(NamedTuple):
+    bias: jax.Array | None
+    scale: jax.Array | None
+    sums: jax.Array | None
+
+
+def load_rows(x: Any, row: jax.Array, count: int) -> list[jax.Array | None]:
+    """The scales and zero points of these rows."""
+    return [None if ref is None else load_as(ref.at[pl.ds(row, count)], _PER_ROW) for ref in x[1:]]
+
+
+def load_columns(
+    projections: Sequence[Projection], column: jax.Array, width: int, piece: int
+) -> list[Columns]:
+    """The vectors of `width` columns, in pieces. The projections stand side by side, and one has them all."""
+
+    def load(projection: Projection, start: int) -> list[Columns]:
+        def vector(ref: Ref, at: int) -> jax.Array | None:
+            return None if ref is None else load_as(ref.at[pl.ds(column - start + at, piece)], _PER_COLUMN)
+
+        return [Columns(*(vector(ref, at) for ref in projection[1:])) for at in range(0, width, piece)]
+
+    if len(projections) == 1 or all(ref is None for ref in projections[0][1:]):
+        return load(projections[0], 0)
+    starts = [*itertools.accumulate((p.weight.shape[0] for p in projections[:-1]), initial=0)]
+    which = sum((column >= start).astype(jnp.int32) for start in starts[1:])
+    return lax.switch(which, [partial(load, *pair) for pair in zip(projections, starts, strict=True)])
+
+
+def finish(total: jax.Array, rows: Sequence[Any], columns: Columns) -> jax.Array:
+    def spread(vector: jax.Array, axis: int) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, total.shape, [axis]), plgpu.Layout.WGMMA)
+
+    scale, zero = rows
+    if columns.sums is not None:
+        total -= spread(zero.astype(jnp.int32), 0) * spread(columns.sums, 1)
+    if columns.scale is not None:
+        total = total.astype(jnp.float32) * spread(scale, 0) * spread(columns.scale, 1)
+    return total if columns.bias is None else unfused(total) + spread(columns.bias.astype(jnp.float32), 1)

@@ -1,0 +1,64 @@
+"""Rounding a row of activations to 8 bits. Plain `jax.numpy`, which XLA and the kernels both trace."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest whole number in the low bits
+_FP8_LARGEST = 448.0
+_SMALLEST_SCALE = 2.0**-100  # a row of zeros must not divide by zero
+
+
+class Quantizer(NamedTuple):
+    """Without a scale of its own, it takes each row's from that row."""
+
+    dtype: DTypeLike  # int8 or float8_e4m3fn
+    symmetric: bool = True
+    scale: jax.Array | None = None
+    zero: jax.Array | None = None
+
+
+class Quantized(NamedTuple):
+    """Rows that stand for `(values - zero) * scale`, with one float32 scale and zero for each."""
+
+    values: jax.Array
+    scale: jax.Array
+    zero: jax.Array | None = None
+
+
+Rows = jax.Array | Quantized
+
+
+def unfused(x: jax.Array) -> jax.Array:
+    """`x`, but no compiler may contract the multiply that made it with an add that follows."""
+    return jnp.minimum(x, jnp.finfo(x.dtype).max)
+
+
+def scale_and_zero(
+    pieces: Sequence[jax.Array], quantizer: Quantizer, axis: int | None = None
+) -> tuple[jax.Array, jax.Array | None]:
+    """For the row that the float32 pieces cover. Extremes are exact, so their order does not matter."""
+    if quantizer.symmetric:
+        largest = reduce(jnp.maximum, (jnp.abs(piece).max(axis) for piece in pieces))
+        limit = 127.5 if quantizer.dtype == jnp.int8 else _FP8_LARGEST
+        return jnp.maximum(largest * (1 / limit), _SMALLEST_SCALE), None
+    high = jnp.maximum(reduce(jnp.maximum, (piece.max(axis) for piece in pieces)), 0.0)
+    depth = jnp.maximum(reduce(jnp.maximum, ((-piece).max(axis) for piece in pieces)), 0.0)
+    scale = jnp.maximum((high + depth) * (1 / 255), _SMALLEST_SCALE)
+    return scale, jnp.round(depth / scale) - 128
+
+
+def to_8_bits(wide: jax.Array, scale: jax.Array, zero: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """To the nearest value, ties to even, saturating."""
+    steps = wide * (1 / scale)
+    if dtype != jnp.int8:
+        return jnp.minimum(jnp.maximum(steps, -_FP8_LARGEST), _FP8_LARGEST).astype(dtype)
+    if zero is not None:
+        steps = unfused(steps) + zero
+    steps = jnp.minimum(jnp.maximum(steps, -128.0), 127.0)
+    return lax.bitcast_convert_type(steps + ROUNDER, jnp.int32).astype(jnp.int8)
