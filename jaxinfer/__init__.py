@@ -8,11 +8,13 @@ from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutp
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
+    from jaxinfer.async_llm import AsyncLLM
     from jaxinfer.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "KVBundle",
     "Logprob",
@@ -30,4 +32,8 @@ def __getattr__(name: str) -> Any:
         from jaxinfer.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from jaxinfer.async_llm import AsyncLLM
+
+        return AsyncLLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypeAlias, TypedDict
 
 from jaxinfer._values import as_text, as_token_ids, is_collection, plain, refusal
 
-__all__ = ["PromptType", "TextPrompt", "TokensPrompt", "parse_prompts"]
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt", "parse_prompt", "parse_prompts"]
 
 
 class TextPrompt(TypedDict):
@@ -28,14 +28,14 @@ def parse_prompts(prompts: Any) -> list[str | list[int]]:
     """The text, or a copy of the token ids, of each prompt. Takes one prompt or an iterable of them."""
     prompts = plain(prompts)
     if not is_collection(prompts):
-        return [_parse("prompt 0", prompts)]
+        return [parse_prompt("prompt 0", prompts)]
     items = prompts if isinstance(prompts, list) else list(prompts)
     if items and isinstance(plain(items[0]), int | float):
         return [as_token_ids("prompt 0", items)]
-    return [_parse(f"prompt {index}", item) for index, item in enumerate(items)]
+    return [parse_prompt(f"prompt {index}", item) for index, item in enumerate(items)]
 
 
-def _parse(name: str, prompt: Any) -> str | list[int]:
+def parse_prompt(name: str, prompt: Any) -> str | list[int]:
     if isinstance(prompt, str):
         return as_text(name, prompt)
     if is_collection(prompt):

@@ -1,7 +1,8 @@
 """Checks a prompt and its parameters against the model, and turns them into the engine's requests."""
 
+import copy
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +35,26 @@ class Intake:
         return self.tokenizer
 
     def generation(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True) -> Job:
-        params, limit = self._checked(params), self.layout.max_length
+        return next(self.generations([prompt], params, add_special_tokens=add_special_tokens))
+
+    def generations(
+        self,
+        prompts: Iterable[Prompt],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        cache_salt: str | None = None,
+    ) -> Iterator[Job]:
+        """The jobs share the lists in `params`, which may be long, and which are checked only once."""
+        params = self._checked(params)
+        rules = self._rules(params) | {"cache_salt": cache_salt}
+        for prompt in prompts:
+            yield self._generation(prompt, copy.copy(params), rules, add_special_tokens)
+
+    def _generation(
+        self, prompt: Prompt, params: SamplingParams, rules: dict[str, Any], add_special_tokens: bool
+    ) -> Job:
+        limit = self.layout.max_length
         ids = self._token_ids("The prompt", prompt, limit - 1, add_special_tokens)
         max_length = len(ids) + (params.max_tokens or limit)
         # Cutting it short here would make the output depend on the size of the pool.
@@ -43,7 +63,7 @@ class Intake:
                 f"The prompt and max_tokens come to {max_length} tokens, but the KV pool holds {limit}. "
                 "Lower max_tokens, enlarge the pool, or set max_model_len to end outputs there."
             )
-        rules, tokenizer = self._rules(params), self.tokenizer if params.detokenize else None
+        tokenizer = self.tokenizer if params.detokenize else None
         samples = [
             Request(
                 ids[:],
@@ -92,9 +112,9 @@ class Intake:
             raise ValueError(f"{name} is empty. Give at least one token.")
         if len(ids) > most:
             raise too_long(f"{len(ids)} tokens")
-        return self._in_vocabulary(name, ids)
+        return self.in_vocabulary(name, ids)
 
-    def _in_vocabulary(self, name: str, ids: Sequence[int]) -> array:
+    def in_vocabulary(self, name: str, ids: Sequence[int]) -> array:
         try:
             packed = array("i", ids)
             if np.frombuffer(packed, np.uint32).max(initial=0) < self.vocab_size:
@@ -120,7 +140,7 @@ class Intake:
                 setattr(params, name, min(count, self.vocab_size))
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             if ids := getattr(params, name):
-                self._in_vocabulary(name, list(ids))
+                self.in_vocabulary(name, list(ids))
         if params.stop:
             self.require_tokenizer("A stop string")
         return params
@@ -135,7 +155,7 @@ class Intake:
             self.require_tokenizer("bad_words").bad_word_ids(params.bad_words) if params.bad_words else []
         )
         for word in bad_words:
-            self._in_vocabulary("bad_words", word)
+            self.in_vocabulary("bad_words", word)
             if len(word) > MAX_BAD_WORD_TOKENS:
                 raise ValueError(
                     f"An entry of bad_words has {len(word)} tokens. Shorten it to {MAX_BAD_WORD_TOKENS}."

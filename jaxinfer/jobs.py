@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxinfer.engine.request import Request
@@ -19,9 +20,9 @@ def _chosen_logprobs(request: Request) -> list[float]:
     return [entries[token].logprob for token, entries in zip(tokens, request.output_logprobs, strict=True)]
 
 
-def _total(logprobs: list[float]) -> float:
+def total_logprob(logprobs: Iterable[float], start: float = 0.0) -> float:
     # Not sum(), whose rounding changed with Python 3.12.
-    return functools.reduce(operator.add, logprobs, 0.0)
+    return functools.reduce(operator.add, logprobs, start)
 
 
 @dataclass(eq=False)
@@ -62,7 +63,7 @@ class Job:
             prompt_token_ids=request.token_ids[: request.prompt_length].tolist(),
             token_ids=request.token_ids[request.prompt_length :].tolist(),
             logprobs=request.scores,
-            cumulative_logprob=_total(request.scores),
+            cumulative_logprob=total_logprob(request.scores),
             is_greedy=request.is_greedy,
             num_cached_tokens=request.cached_tokens or 0,
             fingerprint=self.fingerprint,
@@ -74,7 +75,7 @@ class Job:
             index=index,
             text=sample.detokenizer.text if sample.detokenizer else "",
             token_ids=sample.token_ids[sample.prompt_length :].tolist(),
-            cumulative_logprob=_total(_chosen_logprobs(sample)) if reported else None,
+            cumulative_logprob=total_logprob(_chosen_logprobs(sample)) if reported else None,
             logprobs=sample.output_logprobs if reported else None,
             finish_reason=sample.finish_reason,
             stop_reason=sample.stop_reason,

@@ -20,7 +20,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None  # None unless logprobs were requested
     logprobs: list[dict[int, Logprob]] | None  # per token: the chosen id, then the likeliest ones
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length" or "abort"; None while it runs
     stop_reason: int | str | None = None  # the stop id or string; None for the tokenizer's EOS
 
     def finished(self) -> bool:

@@ -4,7 +4,7 @@ import copy
 import difflib
 import math
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field
 from enum import Enum
 from typing import Any, Self
 
@@ -24,7 +24,7 @@ _INT32_MAX = 2**31 - 1
 
 
 class RequestOutputKind(Enum):
-    """Accepted for vLLM's sake. As there, `LLM` returns final outputs whatever the kind."""
+    """What `AsyncLLM` yields. `LLM` returns final outputs whatever the kind."""
 
     CUMULATIVE = 0
     DELTA = 1
@@ -61,6 +61,8 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
+    # Not a dataclass field, since it changes no result: it is neither compared nor a command's flag.
+    output_kind = RequestOutputKind.CUMULATIVE
 
     def __init__(self, /, **options: Any) -> None:
         vars(self).update(_DEFAULTS, stop=[], stop_token_ids=[], bad_words=[])
@@ -182,6 +184,12 @@ def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
     return biases or None
 
 
+def _output_kind(name: str, value: Any) -> RequestOutputKind:
+    if not isinstance(value, RequestOutputKind):
+        raise refusal(name, "a RequestOutputKind", value)
+    return value
+
+
 _penalty = _within(as_float, -2, 2, "in [-2, 2]")
 _logprob_count = _within(as_int, -1, math.inf, "at least 0, or -1 for the whole vocabulary")
 _READERS: dict[str, _Reader] = {
@@ -208,8 +216,9 @@ _READERS: dict[str, _Reader] = {
     "detokenize": as_bool,
     "skip_special_tokens": as_bool,
     "spaces_between_special_tokens": as_bool,
+    "output_kind": _output_kind,
 }
-_DEFAULTS = {option.name: option.default for option in fields(SamplingParams)}
+_DEFAULTS = {name: getattr(SamplingParams, name, MISSING) for name in _READERS}
 
 # vLLM's other fields, each with the values besides None at which it changes nothing.
 _NO_EFFECT: dict[str, tuple[object, ...]] = {
@@ -219,7 +228,6 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
     "guided_decoding": (),
     "logits_processors": ([],),
     "logprob_token_ids": (),
-    "output_kind": tuple(RequestOutputKind),
     "output_text_buffer_length": (0,),
     "prompt_logprob_start": (),
     "prompt_logprob_token_ids": (),

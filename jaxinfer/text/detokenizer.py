@@ -17,7 +17,9 @@ class Detokenizer:
         self._unspaced_tokens = {} if spaced else tokenizer.pieces.added
         self._previous_id: int | None = None
         self._num_tokens = 0
-        self._parts: list[str] = []
+        # The text that no stop string can cut. It only grows, so another thread may read it.
+        self.stable_parts: list[str] = []
+        self._joined, self._joined_parts = "", 0
         self._stops_by_last_char: dict[str, list[str]] = {}
         for stop in params.stop:
             self._stops_by_last_char.setdefault(stop[-1], []).append(stop)
@@ -27,15 +29,19 @@ class Detokenizer:
 
     @property
     def text(self) -> str:
-        if len(self._parts) != 1:
-            self._parts = ["".join(self._parts)]
-        return self._parts[0]
+        return self.stable_text + self.held_text
 
     @property
     def stable_text(self) -> str:
         """The text that no stop string can cut any more. Once the sample has ended, read `text`."""
-        text = self.text
-        return text if self._params.include_stop_str_in_output else text[: len(text) - len(self._tail)]
+        self._joined += "".join(self.stable_parts[self._joined_parts :])
+        self._joined_parts = len(self.stable_parts)
+        return self._joined
+
+    @property
+    def held_text(self) -> str:
+        """The rest of the text, which may yet turn out to begin a stop string."""
+        return "" if self._params.include_stop_str_in_output else self._tail
 
     def add(self, token_id: int) -> str | None:
         """Append a token's text, and return the stop string that it completed, if any."""
@@ -44,19 +50,22 @@ class Detokenizer:
             new_text = self._unspaced_tokens[token_id]
         self._previous_id = token_id
         self._num_tokens += 1
-        self._parts.append(new_text)
-        return self._cut_at_stop(new_text) if self._stops_by_last_char else None
+        if self._stops_by_last_char:
+            return self._cut_at_stop(new_text)
+        self.stable_parts.append(new_text)
+        return None
 
     def _cut_at_stop(self, new_text: str) -> str | None:
-        window = self._tail + new_text
+        window, start = self._tail + new_text, len(self._tail) - len(self.held_text)
         if self._num_tokens > self._params.min_tokens:
             # The match that ends first wins, and of those that end together, the one listed first.
             for end, char in enumerate(new_text, len(self._tail) + 1):
                 for stop in self._stops_by_last_char.get(char, ()):
                     if window.endswith(stop, 0, end):
                         kept = end if self._params.include_stop_str_in_output else end - len(stop)
-                        self._parts = [self.text.removesuffix(window[kept:])]
+                        self.stable_parts.append(window[start:kept])
                         self._tail = ""
                         return stop
         self._tail = window[-self._max_tail :] if self._max_tail else ""
+        self.stable_parts.append(window[start : len(window) - len(self.held_text)])
         return None

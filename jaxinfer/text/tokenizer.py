@@ -52,6 +52,10 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises no narrower class
             raise ValueError(f"The tokenizer cannot encode this text ({error}). Pass token ids.") from error
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With its special tokens. An id that the tokenizer lacks has no text."""
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
     def render_chat(
         self,
         conversation: Sequence[Mapping[str, Any]],
@@ -117,6 +121,11 @@ class Tokenizer:
     def token_text(self, token_id: int, previous_ids: Sequence[int]) -> str:
         """The characters that a token finishes, with any leading space. Three previous ids are enough."""
         return self.pieces.text_after(token_id, previous_ids)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token spells, which may be part of a character."""
+        piece = self.pieces.piece(token_id)
+        return piece.encode() if isinstance(piece, str) else piece
 
 
 def _load(folder: Path) -> Any:

@@ -1,0 +1,122 @@
+"""The asyncio API, with vLLM's names and meanings."""
+
+import asyncio
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+from jaxinfer._values import as_text, is_collection, refusal
+from jaxinfer.config import check_harmless
+from jaxinfer.inputs import PromptType, parse_prompt
+from jaxinfer.llm import LLM
+from jaxinfer.outputs import RequestOutput
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.stepper import EngineDeadError, Stepper
+from jaxinfer.stream import Stream
+
+
+class AsyncLLM:
+    """Streams and aborts requests, with the bits that `LLM` gives. It takes the arguments of `LLM`."""
+
+    def __init__(self, model: str | os.PathLike, **options: Any) -> None:
+        self._start(LLM(model, **options))
+
+    @classmethod
+    def from_llm(cls, llm: LLM) -> Self:
+        """Shares the engine of `llm`, which stays usable."""
+        if not isinstance(llm, LLM):
+            raise refusal("llm", "an LLM", llm)
+        self = cls.__new__(cls)
+        self._start(llm)
+        return self
+
+    def _start(self, llm: LLM) -> None:
+        if llm._client.core.spans_hosts:
+            raise ValueError(
+                "AsyncLLM and the server cannot drive an engine that spans several processes, since each "
+                "would see requests arrive at other steps. Use LLM, or only the devices of one process."
+            )
+        self._parts: tuple[LLM, Stepper] | None = llm, Stepper(llm._client)
+        # One thread keeps the requests in order, so unseeded ones get the same seeds in every run.
+        self._tokenizing = ThreadPoolExecutor(1, "jaxinfer-intake")
+        # A request's future is done once it has been submitted, or has failed to be.
+        self._requests: dict[str, asyncio.Future[Stream | None]] = {}
+
+    def _open_parts(self) -> tuple[LLM, Stepper]:
+        if self._parts is None:
+            raise EngineDeadError("This AsyncLLM has been shut down. Make a new one.")
+        return self._parts
+
+    @property
+    def llm(self) -> LLM:
+        """The same engine's blocking API: `warm_up`, `fingerprint`, `stats`, `update_weights` and so on."""
+        return self._open_parts()[0]
+
+    @property
+    def stepper(self) -> Stepper:
+        """For the server, whose requests have several prompts. It is not public."""
+        return self._open_parts()[1]
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **vllm_options: Any,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs as `sampling_params.output_kind` says. Closing the generator aborts the request."""
+        arrived, loop, core = time.monotonic(), asyncio.get_running_loop(), self.stepper.client.core
+        for name, value in vllm_options.items():
+            check_harmless(name, value, ["prompt", "sampling_params", "request_id"])
+        if not isinstance(sampling_params, SamplingParams | None):
+            raise refusal("sampling_params", "a SamplingParams", sampling_params)
+        params = (sampling_params or core.default_sampling_params()).checked()
+        name = uuid.uuid4().hex if request_id is None else as_text("request_id", request_id)
+        if name in self._requests:
+            raise ValueError(f"The request_id {name!r} is still running. Give each request its own.")
+
+        def prepare() -> Stream:
+            parsed, salt = _parse_salted(prompt)
+            return Stream(list(core.intake.generations([parsed], params, cache_salt=salt)), name, loop)
+
+        submitted = self._requests[name] = loop.create_future()
+        try:
+            stream = await loop.run_in_executor(self._tokenizing, prepare)
+            with self.stepper.running(stream, arrived):
+                submitted.set_result(stream)
+                while not (output := (await stream.read())[0]).finished:
+                    yield output
+        finally:
+            del self._requests[name]
+            if not submitted.done():
+                submitted.set_result(None)
+        yield output  # after the id is free, since a caller may well stop reading here
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Frees the requests' pages. Each yields a last output, whose finish reason is "abort"."""
+        names = request_id if is_collection(request_id) else [request_id]
+        found = [self._requests.get(as_text("request_id", name)) for name in names]
+        streams = [await asyncio.shield(submitted) for submitted in found if submitted]
+        if self._parts:
+            await asyncio.shield(asyncio.wrap_future(self.stepper.abort(filter(None, streams))))
+
+    async def check_health(self) -> None:
+        """Raises a RuntimeError once the engine is dead or shut down."""
+        self.stepper.check_alive()
+
+    def shutdown(self) -> None:
+        """Aborts every request, and lets go of the engine."""
+        if self._parts:
+            stepper, self._parts = self.stepper, None
+            stepper.abort().result()
+            self._tokenizing.shutdown(wait=False)
+
+
+def _parse_salted(prompt: Any) -> tuple[str | list[int], str | None]:
+    if not isinstance(prompt, Mapping) or prompt.get("cache_salt") is None:
+        return parse_prompt("The prompt", prompt), None
+    rest = {**prompt, "cache_salt": None}
+    return parse_prompt("The prompt", rest), as_text("cache_salt", prompt["cache_salt"])
