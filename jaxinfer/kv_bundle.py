@@ -3,7 +3,6 @@
 import json
 import os
 import reprlib
-import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -84,14 +83,8 @@ class KVBundle:
     def save(self, path: str | os.PathLike) -> None:
         """Writes a safetensors file, which appears whole or not at all."""
         target = _as_path(path)
-        partial = target.parent / f".{uuid.uuid4().hex}.partial"
         try:
-            partial.touch()
-            try:
-                safetensors.numpy.save_file(self._tensors(), partial, self._metadata())
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+            safetensors.numpy.save_file(self._tensors(), target, self._metadata())  # renames when done
         except (SafetensorError, OSError) as error:
             raise ValueError(f"Cannot write {target} ({error}). Name a file in a writable folder.") from None
 

@@ -26,6 +26,7 @@ class Export(Job):
     def read_slice(self, pool: KVPages, dtype: np.dtype) -> bool:
         """Returns whether more is left."""
         (request,) = self.samples
+        assert request.kept_pages
         if self._kv is None:
             self._kv = np.empty((-(-request.prompt_length // BLOCK), *pool.block_shape), dtype)
         index, blocks = self._slices_read, SLICE // BLOCK
