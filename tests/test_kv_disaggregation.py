@@ -12,7 +12,7 @@ from jaxinfer import KVBundle
 from tests.helpers import SIZES, bits, generate, params, random_ids, small_llm
 
 # Small steps cut the prompts into chunks, and leave few programs to compile.
-MODEL_OPTIONS = {"skip_tokenizer_init": True, "max_num_batched_tokens": 16, "max_num_seqs": 4}
+MODEL_OPTIONS = {"quantization": "int8", "max_num_batched_tokens": 16, "max_num_seqs": 4}
 PAGE, REPLAYS = SIZES["block_size"], 20
 SHORT = random_ids(5, 5)
 AROUND_AN_EDGE = [random_ids(length, length) for length in (4 * PAGE - 1, 4 * PAGE, 4 * PAGE + 1)]

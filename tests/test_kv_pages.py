@@ -8,14 +8,17 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.stats import Stats
+from jaxinfer.models.layers import TENSOR_AXIS
 from jaxinfer.runtime.kv_pages import SLICE, KVPages
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.sampling_params import SamplingParams
+from pallas_kernels.context import CONTEXT_AXIS
 from tests.engine.test_scheduler import VOCAB, FakeDevice, kv_of
 
 
@@ -28,7 +31,8 @@ def test_pages_land_where_they_should_and_nowhere_else(size, stored):
     kv = rng.normal(size=(45, 2, 2, 3, 64, 4)).astype(ml_dtypes.bfloat16)
     expected = rng.normal(size=(2, count + 5, 2, 3, size, 4)).astype(ml_dtypes.bfloat16).view(np.uint16)
     caches = [jax.device_put(layer.view(stored).copy()) for layer in expected]
-    pool = KVPages(Programs(jax.devices()[0], "", Stats()), caches)
+    mesh = Mesh([jax.devices()[:1]], (CONTEXT_AXIS, TENSOR_AXIS))
+    pool = KVPages(Programs(mesh, "", Stats()), caches)
     pool.warm_up()
 
     pages, first = rng.permutation(count + 5)[:count].tolist(), SLICE // size + 1
