@@ -40,8 +40,8 @@ class FakeDevice:
                 list(chunk.request.token_ids),
                 list(chunk.request.pages),
             ]
-        for request in step.grown:
-            self.seats[request.seat][2].append(request.pages[-1])
+        for request, index in step.grown:
+            self.seats[request.seat][2][index:] = [request.pages[index]]
         contexts, end = {}, 0
         for i, chunk in enumerate(step.chunks):
             assert (
