@@ -149,7 +149,9 @@ def _for_each_block(function: Callable[[np.ndarray], T], kv: np.ndarray) -> list
 
 
 def _block_digest(block: np.ndarray) -> bytes:
-    return xxhash.xxh3_128_digest(np.ascontiguousarray(bits_of(block)).data)
+    hasher = xxhash.xxh3_128()  # the one-shot functions of older releases hold the GIL
+    hasher.update(np.ascontiguousarray(bits_of(block)).data)
+    return hasher.digest()
 
 
 def _digest(fingerprint: str, parts: Any, tokens: np.ndarray, kv: np.ndarray, blocks: np.ndarray) -> str:

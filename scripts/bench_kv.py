@@ -1,57 +1,62 @@
-"""Time computing a long prompt's KV against importing it from host memory, and print one JSON line.
-
-Each figure is the best of a few runs. The two parts of an import, checks and upload, are also timed apart.
-"""
+"""Time computing a long prompt's KV against importing it from host memory, and the parts of an import."""
 
 import argparse
-import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
-from workloads import benchmark_llm, prompt, seconds
+import numpy as np
+from workloads import SHAPE, prompt, seconds
+
+from jaxinfer import LLM
+from jaxinfer.kv_bundle import BLOCK, bits_of
+from jaxinfer.runtime.kv_pages import SLICE
+
+
+def send_to_device(kv: np.ndarray, threads: int) -> None:
+    """The bus alone: the slices of an import, each dropped when it has arrived."""
+
+    def send(start: int) -> None:
+        jax.device_put(bits_of(kv[start : start + SLICE // BLOCK])).block_until_ready()
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(send, range(0, len(kv), SLICE // BLOCK)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="by default, Llama-3.1-8B's shape with random weights")
+    parser.add_argument("--model", default=SHAPE, help="a folder with a config.json; the weights are random")
     parser.add_argument("--tokens", type=int, default=32768)
-    parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    llm = benchmark_llm(args.model, max_model_len=args.tokens + 1)
+    llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, max_model_len=args.tokens + 1)
     core, tokens = llm._core, prompt(args.tokens)
 
-    def best_ms(work: Callable[[], object]) -> float:
-        """Into an empty prefix cache, until the device is done."""
+    def best(name: str, work: Callable[[], object], runs: int = 3) -> float:
+        """From an empty prefix cache, until the device is done."""
         times = []
-        for _ in range(args.repeats):
+        for _ in range(runs):
             llm.reset_prefix_cache()
             start = time.perf_counter()
             work()
             llm._call(lambda: jax.block_until_ready(core.runner.caches))
             times.append(time.perf_counter() - start)
-        return 1e3 * min(times)
+        print(f"{name}: {1e3 * min(times):.0f} ms ({', '.join(f'{1e3 * t:.0f}' for t in times)})", flush=True)
+        return min(times)
 
-    # The first export and import compile their programs.
-    bundle = llm.export_kv(tokens)
-    llm.reset_prefix_cache()
-    cached = llm.import_kv(bundle)
-    if llm.export_kv(tokens).digest != bundle.digest:
-        raise SystemExit("The KV changed on its way through the pool.")
+    computing = best("computing; the first run compiles", partial(seconds, llm, [tokens], [1]))
+    bundles = []
+    best("computing and exporting", lambda: bundles.append(llm.export_kv(tokens)), runs=1)
+    (bundle,) = bundles
+    print(f"{args.tokens} tokens have {bundle.kv.nbytes / 1e9:.2f} GB of KV", flush=True)
 
-    figures = {
-        "tokens": args.tokens,
-        "imported_tokens": cached,
-        "gigabytes": bundle.kv.nbytes / 1e9,
-        "compute_ms": best_ms(partial(seconds, llm, [tokens], [1])),
-        "import_ms": best_ms(partial(llm.import_kv, bundle)),
-        "checks_ms": best_ms(bundle.verify),
-        "upload_ms": best_ms(partial(llm._call, core.import_kv, bundle, None)),
-        "compute_and_export_ms": best_ms(partial(llm.export_kv, tokens)),
-    }
-    figures["import_to_compute"] = figures["import_ms"] / figures["compute_ms"]
-    print(json.dumps({name: round(x, 3) for name, x in figures.items()}))
+    importing = best("importing; the first run compiles", partial(llm.import_kv, bundle), runs=4)
+    print(f"importing takes {importing / computing:.2f} of the time of computing", flush=True)
+    best("  its checks", bundle.verify, runs=2)
+    best("  its upload into pages", partial(llm._call, core.import_kv, bundle, None), runs=2)
+    for threads in (6, 12):
+        best(f"  the bus alone, from {threads} threads", partial(send_to_device, bundle.kv, threads), runs=2)
 
 
 if __name__ == "__main__":
