@@ -3,7 +3,7 @@
 With `from vllm import LLM, SamplingParams`, this is a vLLM script.
 """
 
-import sys
+import argparse
 
 from jaxinfer import LLM, SamplingParams
 
@@ -28,18 +28,20 @@ QUESTIONS = [
 ]
 
 
-def answers(model: str, max_num_seqs: int) -> list[tuple[str, float | None]]:
-    llm = LLM(model=model, max_num_seqs=max_num_seqs)
+def answers(model: str, quantization: str | None, max_num_seqs: int) -> list[tuple[str, float | None]]:
+    llm = LLM(model=model, quantization=quantization, max_num_seqs=max_num_seqs)
     prompts = [f"{EXAMPLES}Question: {question}\nAnswer:" for question in QUESTIONS]
     outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=100, logprobs=0))
     return [(output.outputs[0].text, output.outputs[0].cumulative_logprob) for output in outputs]
 
 
 if __name__ == "__main__":
-    model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    differing = [
-        pair for pair in zip(answers(model, 10), answers(model, 1), strict=True) if pair[0] != pair[1]
-    ]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization", choices=("int8", "fp8"))
+    args = parser.parse_args()
+    runs = [answers(args.model, args.quantization, max_num_seqs) for max_num_seqs in (10, 1)]
+    differing = [pair for pair in zip(*runs, strict=True) if pair[0] != pair[1]]
     for together, alone in differing:
         print(f"together: {together}\nalone:    {alone}")
     print(f"{len(differing)} of {len(QUESTIONS)} answers differ")

@@ -51,6 +51,15 @@ def test_results_equal_a_fresh_engines(tiny_model, trained, source):
     assert {key for key in llm._core.runner._programs._compiled if key[0] != "weights"} == steps
 
 
+def test_8_bit_floats_are_plain_numbers_to_an_unquantised_model(tiny_model):
+    llm, fingerprints = small_llm(tiny_model), []
+    narrow = {name: x.astype(jnp.float8_e4m3fn) for name, x in tensors(tiny_model).items()}
+    for weights in (narrow, {name: x.astype(np.float32) for name, x in narrow.items()}):
+        llm.update_weights(weights)
+        fingerprints.append(llm.fingerprint)
+    assert fingerprints[0] == fingerprints[1]
+
+
 def test_the_source_is_neither_aliased_nor_donated(tiny_model, trained):
     llm, (folder, expected) = small_llm(tiny_model), trained
     on_device, on_host = {name: jnp.asarray(x) for name, x in tensors(folder).items()}, tensors(folder)

@@ -1,0 +1,64 @@
+"""Qwen, Mistral and Llama's biases: against transformers, and against disturbances."""
+
+import pytest
+
+from jaxinfer.verify.disturbances import SCHEDULES, Subject
+from tests.helpers import SIZES, random_ids, small_llm
+from tests.test_accuracy import check_bfloat16, check_float32
+from tests.tiny import save_model
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
+# The long prompts here and in `verify` carry each window across the segment boundary at key 512.
+FAMILIES = {
+    "qwen2": {
+        "model_type": "qwen2",
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 200,
+        "max_window_layers": 1,
+        "rope_parameters": YARN,
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 4},
+    "mistral": {"model_type": "mistral", "sliding_window": 37},
+    "llama with biases": {"attention_bias": True, "mlp_bias": True},
+    "qwen3 with everything": {
+        "model_type": "qwen3",
+        "num_attention_heads": 10,
+        "num_hidden_layers": 3,
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 513,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": YARN,
+    },
+    "mistral that sees one key": {"model_type": "mistral", "sliding_window": 1, "head_dim": 128},
+}
+PROMPT = random_ids(0, 800)
+
+
+def families(*always):
+    return [pytest.param(name, marks=() if name in always else pytest.mark.exhaustive) for name in FAMILIES]
+
+
+def assert_invariant(subject):
+    traffic = subject.traffic()
+    base = subject.run(traffic)
+    rows = [disturb(subject, traffic, base) for disturb in SCHEDULES]
+    assert [row for row in rows if row.difference or not row.occurred] == []
+
+
+@pytest.mark.parametrize("family", families("qwen2", "qwen3", "mistral", "llama with biases"))
+def test_float32_agrees_with_transformers(tmp_path, family):
+    model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
+    check_float32(small_llm(model, dtype="float32"), model, PROMPT)
+
+
+@pytest.mark.parametrize("family", families("qwen2", "qwen3"))
+def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
+    model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
+    subject = Subject(model, SIZES)
+    check_bfloat16(subject.llm, model, PROMPT)
+    assert_invariant(subject)
