@@ -1,12 +1,18 @@
 """Qwen, Mistral and Llama's biases: against transformers, and against disturbances."""
 
+import json
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from jaxinfer.verify.disturbances import SCHEDULES, Subject
+from pallas_kernels.backend import SEGMENT
 from tests.helpers import SIZES, random_ids, small_llm
 from tests.test_accuracy import check_bfloat16, check_float32
 from tests.tiny import save_model
 
+SHAPES = Path(__file__).parents[1] / "scripts" / "shapes"
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 # The long prompts here and in `verify` carry each window across the segment boundary at key 512.
 FAMILIES = {
@@ -43,9 +49,11 @@ def families(*always):
     return [pytest.param(name, marks=() if name in always else pytest.mark.exhaustive) for name in FAMILIES]
 
 
-def assert_invariant(subject):
-    traffic = subject.traffic()
+def assert_invariant(subject, traffic=None):
+    traffic = traffic or subject.traffic()
     base = subject.run(traffic)
+    values = [bits for result in base.results for *_, found in result for _, bits, _ in found]
+    assert np.isfinite(np.frombuffer(bytes.fromhex("".join(values)), ">f4")).all()  # NaNs would be equal too
     rows = [disturb(subject, traffic, base) for disturb in SCHEDULES]
     assert [row for row in rows if row.difference or not row.occurred] == []
 
@@ -62,3 +70,31 @@ def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
     subject = Subject(model, SIZES)
     check_bfloat16(subject.llm, model, PROMPT)
     assert_invariant(subject)
+
+
+def check_real_widths(folder, shape, quantization, long_prompt, backend, **changes):
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    # A tied head has the same shape, and keeps each model's weights near 2 GB.
+    cut = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config | cut | changes))
+    sizes = {"max_model_len": 5120, "block_size": 64, "num_gpu_blocks_override": 128}
+    subject = Subject(str(folder), SIZES | sizes | {"load_format": "dummy", "quantization": quantization})
+    assert subject.llm._core.fingerprint_parts["backend"] == backend
+    assert all(long_prompt > (layer.window or 0) for layer in subject.llm._core.config.layers)
+    traffic = subject.traffic()
+    traffic.prompts[0] = random_ids(0, long_prompt, subject.vocab_size)
+    assert_invariant(subject, traffic)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("shape", "quantization"),
+    [
+        *((shape, None) for shape in ("llama-3.2-1b", "qwen2.5-7b", "qwen3-8b", "mistral-7b")),
+        pytest.param("llama-3.2-1b", "int8", marks=pytest.mark.exhaustive),
+        pytest.param("qwen2.5-7b", "fp8", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_real_widths_are_invariant_on_hopper(tmp_path, shape, quantization):
+    # While this prompt is being continued, the first segment leaves Mistral's window.
+    check_real_widths(tmp_path, shape, quantization, 4096 + SEGMENT - 10, "hopper")
