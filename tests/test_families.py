@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from jaxinfer.verify.disturbances import SCHEDULES, Subject
+from jaxinfer.verify.disturbances import SCHEDULES, Subject, _among_strangers
+from jaxinfer.verify.traffic import Traffic
 from pallas_kernels.backend import SEGMENT
 from tests.helpers import SIZES, random_ids, small_llm
 from tests.test_accuracy import check_bfloat16, check_float32
@@ -43,31 +45,50 @@ FAMILIES = {
     "mistral that sees one key": {"model_type": "mistral", "sliding_window": 1, "head_dim": 128},
 }
 PROMPT = random_ids(0, 800)
+FEW_BUCKETS = {"max_num_seqs": 4, "max_num_batched_tokens": 16}  # each one costs a compilation
+WITHOUT_A_CROWD = [disturb for disturb in SCHEDULES if disturb is not _among_strangers]
 
 
 def families(*always):
     return [pytest.param(name, marks=() if name in always else pytest.mark.exhaustive) for name in FAMILIES]
 
 
+def subject_of(model, thorough):
+    """On a GPU, all steps of the quick sizes would be padded to the same buckets."""
+    quick = not thorough and jax.default_backend() == "cpu"
+    return Subject(model, SIZES | FEW_BUCKETS if quick else SIZES)
+
+
 def assert_invariant(subject, traffic=None):
-    traffic = traffic or subject.traffic()
+    seats = subject.layout.limits.seats  # requests that wait for a seat would never be preempted
+    traffic = traffic or Traffic(*(field[:seats] for field in subject.traffic()))
     base = subject.run(traffic)
     values = [bits for result in base.results for *_, found in result for _, bits, _ in found]
     assert np.isfinite(np.frombuffer(bytes.fromhex("".join(values)), ">f4")).all()  # NaNs would be equal too
-    rows = [disturb(subject, traffic, base) for disturb in SCHEDULES]
+    # A crowd shows only if there is a larger bucket for it to fill.
+    crowds = seats > len(traffic.prompts)
+    rows = [disturb(subject, traffic, base) for disturb in (SCHEDULES if crowds else WITHOUT_A_CROWD)]
     assert [row for row in rows if row.difference or not row.occurred] == []
 
 
 @pytest.mark.parametrize("family", families("qwen2", "qwen3", "mistral", "llama with biases"))
 def test_float32_agrees_with_transformers(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
-    check_float32(small_llm(model, dtype="float32"), model, PROMPT)
+    check_float32(small_llm(model, dtype="float32", **FEW_BUCKETS), model, PROMPT)
 
 
-@pytest.mark.parametrize("family", families("qwen2", "qwen3"))
+@pytest.mark.parametrize("family", families())
 def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
-    subject = Subject(model, SIZES)
+    subject = subject_of(model, thorough=True)
+    check_bfloat16(subject.llm, model, PROMPT)
+    assert_invariant(subject)
+
+
+def test_biases_norms_and_a_window_together_are_invariant(tmp_path):
+    settings = FAMILIES["qwen3 with everything"] | {"num_hidden_layers": 2, "sliding_window": 200}
+    model = save_model(tmp_path, tokenizer=False, **settings | {"layer_types": ["sliding_attention"] * 2})
+    subject = subject_of(model, thorough=False)
     check_bfloat16(subject.llm, model, PROMPT)
     assert_invariant(subject)
 

@@ -10,10 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
-from jaxinfer.verify.disturbances import Subject
-from tests.helpers import SIZES, bits, generate, params, random_ids, small_llm
+from tests.helpers import bits, generate, params, random_ids, small_llm
 from tests.test_accuracy import our_logprobs, their_logprobs
-from tests.test_families import FAMILIES, assert_invariant
+from tests.test_families import FAMILIES, FEW_BUCKETS, assert_invariant, subject_of
 from tests.tiny import save_model
 from tests.tiny_w8a8 import MIXED, SCHEMES, Scheme, save_with_library, save_without_library, scheme_id
 
@@ -45,7 +44,10 @@ def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
     pytest.importorskip("compressed_tensors")
     source = save_model(tmp_path / "source", tokenizer=False, **shape)
     folder = save_with_library(source, tmp_path / "w8a8", plan, ignore)
-    llm, theirs = small_llm(folder, dtype="float32"), AutoModelForCausalLM.from_pretrained(folder)
+    llm, theirs = (
+        small_llm(folder, dtype="float32", **FEW_BUCKETS),
+        AutoModelForCausalLM.from_pretrained(folder),
+    )
 
     prompts = [random_ids(seed, 2) for seed in range(200)]
     tops = [x.outputs[0].logprobs[0] for x in generate(llm, prompts, params(max_tokens=1, logprobs=20))]
@@ -79,12 +81,19 @@ def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
 @MODELS
 def test_bfloat16_is_invariant_and_near_its_source(tmp_path, shape, plan, ignore):
     source = save_model(tmp_path / "source", tokenizer=False, **shape)
-    subject = Subject(save_without_library(source, tmp_path / "w8a8", plan, ignore), SIZES)
+    subject = subject_of(save_without_library(source, tmp_path / "w8a8", plan, ignore), thorough=False)
     tokens, ours = our_logprobs(subject.llm, random_ids(0, 600))
     expected = their_logprobs(source, "float32", tokens)
     print(f"mean error {abs(ours - expected).mean():.2g}, in logprobs of deviation {expected.std():.2g}")
     assert abs(ours - expected).mean() < 0.15 * expected.std()
     assert_invariant(subject)
+
+
+@pytest.mark.exhaustive
+def test_every_scheme_is_invariant_in_every_bucket(tmp_path):
+    shape, plan, ignore = EVERY_SCHEME.values
+    source = save_model(tmp_path / "source", tokenizer=False, **shape)
+    assert_invariant(subject_of(save_without_library(source, tmp_path / "w8a8", plan, ignore), thorough=True))
 
 
 def identity(llm):
