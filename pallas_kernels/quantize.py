@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest whole number in the low bits
 _FP8_LARGEST = 448.0
+# 1 / 127.5, rounded down. A row's negative extreme is a tie, and so goes to -128, as with exact arithmetic.
+_INT8_STEP = 0.007843137
 _SMALLEST_SCALE = 2.0**-100  # a row of zeros must not divide by zero
 
 
@@ -45,8 +47,8 @@ def scale_and_zero(
     """For the row that the float32 pieces cover. Extremes are exact, so their order does not matter."""
     if quantizer.symmetric:
         largest = reduce(jnp.maximum, (jnp.abs(piece).max(axis) for piece in pieces))
-        limit = 127.5 if quantizer.dtype == jnp.int8 else _FP8_LARGEST
-        return jnp.maximum(largest * (1 / limit), _SMALLEST_SCALE), None
+        step = _INT8_STEP if quantizer.dtype == jnp.int8 else 1 / _FP8_LARGEST
+        return jnp.maximum(largest * step, _SMALLEST_SCALE), None
     high = jnp.maximum(reduce(jnp.maximum, (piece.max(axis) for piece in pieces)), 0.0)
     depth = jnp.maximum(reduce(jnp.maximum, ((-piece).max(axis) for piece in pieces)), 0.0)
     scale = jnp.maximum((high + depth) * (1 / 255), _SMALLEST_SCALE)
