@@ -64,7 +64,7 @@ def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
     print(
         f"{share:.0%} of short prompts agree; a long one is off by {error:.2g}, and the source by {effect:.2g}"
     )
-    assert share >= 0.1
+    assert share >= 0.4
     assert error < effect
 
     # The first bound notices one layer with unquantised activations, or with scales that are 1% off.
