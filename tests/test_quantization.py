@@ -61,9 +61,7 @@ def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
     tokens, long = our_logprobs(llm, random_ids(0, 600))
     expected = their_logprobs(folder, "float32", tokens)
     error, effect = (abs(x - expected).mean() for x in (long, their_logprobs(source, "float32", tokens)))
-    print(
-        f"{share:.0%} of short prompts agree; a long one is off by {error:.2g}, and the source by {effect:.2g}"
-    )
+    print(f"{share:.0%} of short prompts agree; a long one is off by {error:.2g}, its source by {effect:.2g}")
     assert share >= 0.4
     assert error < effect
 
