@@ -9,6 +9,8 @@ from pathlib import Path
 
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.checkpoint import CONFIG, GENERATION_CONFIG
+from jaxinfer.checkpoint.drafters import eagle_tensors
+from jaxinfer.checkpoint.sources import open_source
 from jaxinfer.checkpoint.tokenizer_files import TOKENIZER_FILES
 
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -23,13 +25,19 @@ def convert(
     """Writes `source`, a hub name or a folder, to the new or empty folder `target`."""
     folder = Path(os.path.realpath(os.path.expanduser(target)))
     _check_target(folder)
-    checkpoint = open_checkpoint(source, revision)
-    if quantize and checkpoint.config.schemes():
-        raise ValueError(f"{source} is quantised already; convert it without --quantize")
-    config = checkpoint.source.require(CONFIG)
-    files = [path for name in (GENERATION_CONFIG, *TOKENIZER_FILES) if (path := checkpoint.source.find(name))]
+    origin = open_source(source, revision)
+    if weights := eagle_tensors(origin):
+        if quantize:
+            raise ValueError(f"{source} is an EAGLE head, which cannot be quantised; leave out --quantize")
+    else:
+        checkpoint = open_checkpoint(source, revision)
+        if quantize and checkpoint.config.schemes():
+            raise ValueError(f"{source} is quantised already; convert it without --quantize")
+        origin, weights = checkpoint.source, checkpoint.tensors()
+    config = origin.require(CONFIG)
+    files = [path for name in (GENERATION_CONFIG, *TOKENIZER_FILES) if (path := origin.find(name))]
     files += config.parent.glob(f"{_NAMED_TEMPLATES}/*.jinja")
-    tensors = checkpoint.tensors().stored
+    tensors = weights.stored
 
     # Only now, so that a refusal does not wait seconds for Orbax to load.
     from convert.quantizing import quantized_config_file, quantized_tensors

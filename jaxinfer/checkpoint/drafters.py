@@ -61,6 +61,21 @@ def open_drafter(spec: SpeculativeConfig, target: Checkpoint, *, dummy: bool) ->
     return DraftCheckpoint(method, count, config, lambda: tensors)
 
 
+def eagle_tensors(source: Source) -> LazyTensors | None:
+    """An EAGLE head's weights, checked against its own config alone. None if `source` is not one."""
+    converted_format.is_converted(source)
+    settings = read_json(source.require(CONFIG))
+    # The config of a deeper model is enough to tell, so nothing is downloaded for it.
+    if not eagle_format.method_of(settings, None) and settings.get("num_hidden_layers") != 1:
+        return None
+    stored = eagle_format.stored_tensors(source)
+    method = eagle_format.method_of(settings, stored)
+    if method not in ("eagle", "eagle3"):
+        return None
+    config = _read_eagle_config(source, settings, method, stored, layers=32)  # no shape depends on the depth
+    return eagle_format.select_tensors(config, stored, source.name)
+
+
 def _read_eagle_config(
     source: Source, settings: Mapping[str, Any], method: str, names: Collection[str] | None, layers: int
 ) -> EagleConfig:

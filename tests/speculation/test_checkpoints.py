@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.drafters import open_drafter
 from jaxinfer.speculative_config import SpeculativeConfig
@@ -45,6 +46,28 @@ def test_each_layout_is_recognised_by_its_contents(tiny_model, tmp_path, method,
     assert drafter.method == method
     assert drafter.config.decoder.rope.theta == 300
     assert_holds(drafter, head[1])
+
+
+@pytest.mark.parametrize("head", [eagle1(), eagle3(**TAPS), as_speculators(*eagle3(**TAPS, fc_norm=True))])
+def test_converting_keeps_the_config_and_every_weight(tiny_model, tmp_path, head):
+    source = save_head(tmp_path / "source", *head, pickled=True)
+    convert(source, tmp_path / "converted")
+    converted = opened(tiny_model, tmp_path / "converted")
+    assert converted.config == opened(tiny_model, source).config
+    assert_holds(converted, head[1])
+    with pytest.raises(ValueError, match="leave out --quantize"):
+        convert(source, tmp_path / "quantised", quantize="int8")
+
+
+def test_the_frozen_converted_head_still_opens():
+    """Never regenerate this sample: it stands for users' checkpoints."""
+    drafter = opened(ROOT / "tests/samples/format_1", ROOT / "tests/samples/eagle3_format_1")
+    tensors, shapes = drafter.tensors(), drafter.config.tensor_shapes()
+    assert (drafter.method, drafter.config.taps, len(tensors)) == ("eagle3", (0,), 14)
+    assert tensors["d2t"].tolist() == [1, 2]
+    for index, name in enumerate(sorted(shapes.keys() - {"d2t"})):
+        expected = (np.arange(np.prod(shapes[name])).reshape(shapes[name]) - index) / 8
+        np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
 
 
 def test_a_whole_model_is_a_draft_model_whatever_its_name(tiny_model, tmp_path):
