@@ -16,6 +16,7 @@ from jaxinfer.engine.stats import Stats
 PRIOR_ACCEPTANCE = 0.7  # worth one trial, so it prevails again once the evidence has faded
 FADE_WHILE_DRAFTING, FADE_WHILE_IDLE = 0.95, 0.99
 LEAST_GAIN = 1.03
+EXPECTED_TOKENS = 256  # that a request with room for more will go on to generate
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Costs:
     """In units of reading the model's weights once."""
 
     of_rows: Callable[[int], float]  # a run of the model, without its attention
+    per_prompt_row: float
     per_key: float  # one row's attention to one position
     draft_share: float  # one pass of the drafter, over a run of the model
 
@@ -98,16 +100,25 @@ class Speculator:
             return max(most, 1)
         acceptance = (self._hits + PRIOR_ACCEPTANCE) / (self._trials + 1)
         attention = costs.per_key * sum(chunk.position for chunk in step.chunks)
+        backlog = costs.draft_share * costs.per_prompt_row * self._backlog_per_token(step)
 
         def rate(count: int) -> float:
             drafting = count * costs.draft_share * costs.of_rows(requests)
             cost = costs.of_rows(requests * (count + 1)) + (count + 1) * attention + drafting
-            return sum(acceptance**i for i in range(count + 1)) / cost / (LEAST_GAIN if count else 1)
+            tokens = sum(acceptance**i for i in range(count + 1))
+            return tokens / (cost + tokens * backlog) / LEAST_GAIN if count else 1 / cost
 
         best = max(range(max(most, 0) + 1), key=rate)
         fade = FADE_WHILE_DRAFTING if best else FADE_WHILE_IDLE
         self._hits, self._trials = self._hits * fade, self._trials * fade
         return best
+
+    def _backlog_per_token(self, step: Step) -> float:
+        """The tokens that the drafter must first read, spread over those that it can still help with."""
+        if not self._settings.lags:
+            return 0
+        requests = (chunk.request for chunk in step.chunks)
+        return sum(r.undrafted / min(r.max_length - r.computed, EXPECTED_TOKENS) for r in requests)
 
     @property
     def _rows(self) -> int:
@@ -133,7 +144,8 @@ class Speculator:
         step.chunks = []
         for chunk in plain:
             request = chunk.request
-            wanted = min(most, spare, request.max_length - 1 - request.computed)
+            # With no token left for it, the request would sit out the step that is launched behind this one.
+            wanted = min(most, spare, request.max_length - 2 - request.computed)
             count = self._reserve(request, wanted, step) if len(step.drafts) < self._settings.requests else 0
             for draft in range(count + 1):
                 step.chunks.append(

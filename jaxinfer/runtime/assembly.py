@@ -103,6 +103,7 @@ def _costs(model: Decoder, draft: ModelConfig | EagleConfig | None, layout: Layo
         drafting += vocabulary * ((draft.version == 1) - draft.has_embedding)
     return Costs(
         of_rows=lambda rows: 1 + smallest_fit(layout.decode_buckets, rows) / doubling,
+        per_prompt_row=1 / doubling,
         per_key=token_bytes(config, dtype) / own / layout.limits.ranks,
         draft_share=drafting * model.build.shards / own,
     )
