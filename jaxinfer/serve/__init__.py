@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server, and a proxy for disaggregated prefill."""

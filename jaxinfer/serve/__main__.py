@@ -1,0 +1,63 @@
+"""The command: python -m jaxinfer.serve."""
+
+import gc
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
+from jaxinfer.serve.options import ServerOptions
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        "python -m jaxinfer.serve",
+        "Serve a model through OpenAI's HTTP API, with vLLM's extensions.",
+        usage="%(prog)s (MODEL | --model MODEL) [flags]",
+        conflict_handler="resolve",
+    )
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    ServerOptions.add_flags(parser)
+    add_engine_flags(parser)
+    # With a default, a flag that swallowed MODEL as its value would quietly get another model served.
+    parser.add_argument("--model", help="the same as MODEL")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    models = {args.model_tag, args.model} - {None}
+    if len(models) != 1:
+        parser.error("Name one model, before the flags or with --model.")
+    if args.kv_transfer_config is not None:
+        parser.error("Replace --kv-transfer-config with --kv-producer to prefill, or --kv-peers to decode.")
+    model, options = models.pop(), engine_options(args)
+    server = ServerOptions.from_flags(args, model)
+    if server.kv_peers and args.enable_prefix_caching is False:
+        raise ValueError("--kv-peers puts KV in the prefix cache. Leave out --no-enable-prefix-caching.")
+    if not all(map(find_spec, ("fastapi", "httpx", "prometheus_client", "uvicorn"))):
+        raise ValueError(
+            "The server's packages are missing. Run pip install '.[serve]' in jaxinfer's folder."
+        )
+    from jaxinfer.serve.listener import Listener
+
+    listener = Listener(args.host, args.port)  # so that a busy port is refused before anything slow
+    from jaxinfer.async_llm import AsyncLLM
+    from jaxinfer.serve.app import make_app
+
+    engine = AsyncLLM(model, **options)
+    engine.llm.warm_up()
+    app = make_app(engine, model, server)
+    gc.collect()
+    gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream
+    what = f"{server.served_model_name[0]} with the fingerprint {engine.llm.fingerprint}"
+    listener.serve(app, what, server.shutdown_timeout, log_requests=not server.disable_log_requests)
+    if engine.stepper.cause_of_death:
+        os._exit(1)  # a plain exit would wait for the engine's thread, which may be stuck
+    engine.shutdown()
+    return 0
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,152 @@
+"""The server's routes."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from jaxinfer import __version__
+from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.serve.gate import Gate, Queue
+from jaxinfer.serve.generation import Generation
+from jaxinfer.serve.kv_leases import KVLeases
+from jaxinfer.serve.kv_pulls import KVPuller
+from jaxinfer.serve.metrics import Metrics
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.orders import Desk
+from jaxinfer.serve.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from jaxinfer.serve.replies import ChatReply, CompletionReply
+from jaxinfer.serve.wire import ApiError, json_response, to_json
+from jaxinfer.stepper import EngineDeadError, Stepper
+
+logger = logging.getLogger("jaxinfer")
+
+_THREADS = 8  # for parsing, tokenising and writing replies
+_KV_CHUNK_BYTES = 2**20
+_SCHEMA_REFERENCE = "#/components/schemas/{model}"
+
+
+def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
+    stepper, queue, started = engine.stepper, Queue(options.max_queue_length), int(time.time())
+    core = stepper.client.core
+    desk, metrics = Desk(core, options, queue), Metrics(core, options.served_model_name[0])
+    leases, puller = KVLeases(stepper, options), KVPuller(stepper.client, options, metrics.kv_pulls)
+    generation = Generation(stepper, options, queue, leases, puller)
+    stepper.observer = metrics.observe
+    metrics.kv_lease_bytes.set_function(lambda: leases.held_bytes)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "jaxinfer-http"))
+        watchdog = asyncio.create_task(_watch(stepper, options.engine_timeout))
+        async with puller.http:
+            yield
+        watchdog.cancel()
+
+    # FastAPI's documentation pages would load scripts from other hosts.
+    app = FastAPI(title="jaxinfer", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.add_middleware(Gate, api_keys=options.api_key, max_body_bytes=options.max_body_bytes, queue=queue)
+    for kind in (ApiError, EngineDeadError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _error_response)
+
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+    async def completions(request: Request) -> Response:
+        return await generation.answer(request, desk.completion, CompletionReply)
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        return await generation.answer(request, desk.chat, ChatReply)
+
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        return json_response(await asyncio.to_thread(desk.tokenize, await request.body()))
+
+    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        return json_response(await asyncio.to_thread(desk.detokenize, await request.body()))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        card = {"object": "model", "created": started, "owned_by": "jaxinfer", "root": model}
+        card["max_model_len"] = core.layout.max_length
+        cards = [{"id": name, **card} for name in options.served_model_name]
+        return json_response(to_json({"object": "list", "data": cards}))
+
+    @app.get("/health")
+    async def health() -> Response:
+        await engine.check_health()
+        return Response()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response(to_json({"version": __version__}))
+
+    @app.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        text = await asyncio.to_thread(prometheus_client.generate_latest, metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    if options.enable_tokenizer_info_endpoint:
+        tokenizer = core.intake.require_tokenizer("--enable-tokenizer-info-endpoint").hf
+        info = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
+
+        @app.get("/tokenizer_info")
+        async def tokenizer_info() -> Response:
+            return json_response(to_json(info | tokenizer.special_tokens_map))
+
+    if options.kv_producer:
+
+        @app.get("/kv/{ticket}/{place}")
+        async def kv(ticket: str, place: int) -> Response:
+            data = await asyncio.to_thread(leases.take((ticket, place)).to_bytes)
+            return StreamingResponse(_in_chunks(data), media_type="application/octet-stream")
+
+    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody)
+    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMA_REFERENCE)
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+def _takes(body: type[Body]) -> dict[str, Any]:
+    """Describes a body that the route parses itself, since FastAPI would do so on the event loop."""
+    schema = {"$ref": _SCHEMA_REFERENCE.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, EngineDeadError):
+        return ApiError(503, str(error)).response()
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, f"{error.detail}. See /openapi.json.").response(error.headers)
+    if isinstance(error, RequestValidationError):
+        return ApiError(400, f"The path is not valid: {error.errors()[0]['msg']}.").response()
+    return ApiError(500, "The server failed. Its log says why.").response()
+
+
+async def _in_chunks(data: bytes) -> AsyncIterator[bytes]:
+    for start in range(0, len(data), _KV_CHUNK_BYTES):
+        yield data[start : start + _KV_CHUNK_BYTES]
+        await asyncio.sleep(0)  # a fast reader would otherwise keep the event loop to itself
+
+
+async def _watch(stepper: Stepper, timeout: int) -> None:
+    """A device that hangs raises nothing, but its thread stops taking calls."""
+    try:
+        while True:
+            await asyncio.wait_for(asyncio.wrap_future(stepper.client.worker.start(lambda: None)), timeout)
+            await asyncio.sleep(1)
+    except TimeoutError:
+        stepper.die(f"it has been stuck for {timeout} s, which is the --engine-timeout")
+        logger.error(stepper.cause_of_death)

@@ -1,0 +1,79 @@
+"""The life of a request for text: check it, queue it, move its KV, run it and send its reply."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from jaxinfer.outputs import RequestOutput
+from jaxinfer.serve.gate import Queue, cleanup_of
+from jaxinfer.serve.kv_leases import KVLeases
+from jaxinfer.serve.kv_pulls import KVPuller
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.orders import Order
+from jaxinfer.serve.protocol import KVTransferParams
+from jaxinfer.serve.replies import Reply
+from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, json_response
+from jaxinfer.stepper import EngineDeadError, Stepper
+from jaxinfer.stream import Stream
+
+logger = logging.getLogger("jaxinfer")
+
+
+class Generation:
+    def __init__(
+        self, stepper: Stepper, options: ServerOptions, queue: Queue, leases: KVLeases, puller: KVPuller
+    ) -> None:
+        self._stepper, self._options, self._queue = stepper, options, queue
+        self._leases, self._puller = leases, puller
+
+    async def answer(self, request: Request, check: Callable[[bytes], Order], kind: type[Reply]) -> Response:
+        arrived, loop, cleanup = time.monotonic(), asyncio.get_running_loop(), cleanup_of(request)
+        self._stepper.check_alive()
+
+        def prepare(raw: bytes) -> tuple[Order, Reply, Stream]:
+            order = check(raw)
+            name = request.headers.get("x-request-id", "")[:256] or order.body.request_id or uuid.uuid4().hex
+            reply = kind(order, name, self._options, self._stepper.client.core.fingerprint)
+            if self._options.enable_log_requests:
+                _log(reply.id, order)
+            return order, reply, Stream(order.jobs, name, loop)
+
+        order, reply, stream = await asyncio.to_thread(prepare, await request.body())
+        cleanup.enter_context(self._queue.holding(len(order.jobs) * order.params.n - 1))  # the gate holds one
+        transfer, offer = order.body.kv_transfer_params or KVTransferParams(), None
+        if transfer.do_remote_prefill:
+            await self._puller.pull(order.jobs, transfer)
+        if transfer.do_remote_decode:
+            offer = asyncio.create_task(self._leases.offer(order.jobs, *request.scope["server"]))
+            cleanup.callback(offer.cancel)
+        cleanup.enter_context(self._stepper.running(stream, arrived))
+        if order.body.stream:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(_events(stream, reply), headers=headers, media_type="text/event-stream")
+        outputs: dict[int, RequestOutput] = {}
+        while stream.unfinished:
+            outputs |= await stream.read()
+        return json_response(await asyncio.to_thread(reply.whole, outputs, await offer if offer else None))
+
+
+async def _events(stream: Stream, reply: Reply) -> AsyncIterator[str]:
+    """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
+    try:
+        while stream.unfinished:
+            outputs = await stream.read()
+            small = reply.is_little_work(outputs)
+            events = reply.events(outputs) if small else await asyncio.to_thread(reply.events, outputs)
+            yield events if stream.unfinished else events + reply.last_events()
+    except EngineDeadError as error:
+        yield event(ApiError(503, str(error)).to_json()) + LAST_EVENT
+
+
+def _log(name: str, order: Order) -> None:
+    for job in order.jobs:
+        first = job.samples[0]
+        logger.info(f"Request {name!r}: {job.prompt or first.token_ids.tolist()!r}, {first.params}")

@@ -1,0 +1,121 @@
+"""Prometheus metrics, under the names that vLLM's dashboards ask for."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from jaxinfer.core import Core
+from jaxinfer.stepper import Track
+
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics(Collector):
+    def __init__(self, core: Core, model_name: str) -> None:
+        self._core, self._labels = core, {"model_name": model_name, "engine": "0"}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        counter, histogram = self._counter, self._histogram
+
+        self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
+        self._generation_tokens = counter("vllm:generation_tokens", "Generated tokens.")
+        self._cache_queries = counter("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache.")
+        self._cache_hits = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
+        self._endings = self._counters(
+            "vllm:request_success", "Finished samples.", "finished_reason", "stop", "length", "abort"
+        )
+        self.kv_pulls = self._counters(
+            "jaxinfer:kv_pulls", "Pulls of KV from a prefill server.", "outcome", "imported", "failed"
+        )
+        self.kv_lease_bytes = Gauge(
+            "jaxinfer:kv_lease_bytes", "KV that waits to be pulled.", self._labels, registry=self.registry
+        ).labels(**self._labels)
+
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self._between_tokens = histogram("inter_token_latency_seconds", "Between two steps that gave tokens.")
+        self._whole_time = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self._token_time = histogram("request_time_per_output_token_seconds", "A sample's mean, in decode.")
+        self._queue_time = histogram("request_queue_time_seconds", "From arrival to admission.")
+        self._prefill_time = histogram("request_prefill_time_seconds", "From admission to the first token.")
+        self._decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._prompt_length = histogram("request_prompt_tokens", "A sample's prompt tokens.")
+        self._output_length = histogram("request_generation_tokens", "A sample's generated tokens.")
+        self._longest_output = histogram("request_max_num_generation_tokens", "The longest of n samples.")
+        self._unfinished_samples: dict[object, int] = {}  # of the jobs that have some finished ones
+
+    def observe(self, track: Track, now: float) -> None:
+        """The stepper's observer."""
+        request = track.request
+        if request.keeps_pages:  # an export of KV, which shadows a request that is counted
+            return
+        if new_tokens := len(request.token_ids) - track.length:
+            self._generation_tokens.inc(new_tokens)
+            if track.last_token is not None:
+                self._between_tokens.observe(now - track.last_token)
+            else:
+                self._first_token.observe(now - track.arrived)
+                self._prompt_tokens.inc(request.prompt_length)
+                self._cache_queries.inc(request.prompt_length * self._core.layout.limits.prefix_caching)
+                self._cache_hits.inc(request.cached_tokens or 0)
+        if request.done:
+            self._observe_ending(track, now)
+
+    def _observe_ending(self, track: Track, now: float) -> None:
+        request, job = track.request, track.stream.jobs[track.place[0]]
+        self._endings[str(request.finish_reason)].inc()
+        if unfinished := self._unfinished_samples.pop(job, len(job.samples)) - 1:
+            self._unfinished_samples[job] = unfinished
+        if request.finish_reason == "abort":  # its times and lengths say nothing about the engine
+            return
+        admitted, first_token = track.admitted or now, track.first_token or now
+        generated = len(request.token_ids) - request.prompt_length
+        self._whole_time.observe(now - track.arrived)
+        self._queue_time.observe(admitted - track.arrived)
+        self._prefill_time.observe(first_token - admitted)
+        self._decode_time.observe(now - first_token)
+        if generated > 1:
+            self._token_time.observe((now - first_token) / (generated - 1))
+        self._prompt_length.observe(request.prompt_length)
+        self._output_length.observe(generated)
+        if not unfinished:
+            longest = max(len(sample.token_ids) for sample in job.samples)
+            self._longest_output.observe(longest - request.prompt_length)
+
+    def collect(self) -> Iterator[Metric]:
+        """Reads single numbers without the engine's thread, so a scrape never waits for a step."""
+        scheduler, stats = self._core.engine.scheduler, self._core.stats
+        used = 1 - len(scheduler.pool.free) / self._core.layout.limits.pages
+        for kind, name, description, value in (
+            (GaugeMetricFamily, "num_requests_running", "Samples that hold a seat.", len(scheduler.running)),
+            (GaugeMetricFamily, "num_requests_waiting", "Samples that wait for one.", len(scheduler.waiting)),
+            (GaugeMetricFamily, "kv_cache_usage_perc", "The share of pages held, from 0 to 1.", used),
+            (CounterMetricFamily, "num_preemptions", "Samples that lost their pages.", stats.preemptions),
+            (CounterMetricFamily, "spec_decode_num_drafts", "Times a sample got drafts.", stats.drafts),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Drafted tokens.", stats.drafted_tokens),
+            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafts kept.", stats.accepted_tokens),
+        ):
+            family = kind(f"vllm:{name}", description, labels=list(self._labels))
+            family.add_metric(list(self._labels.values()), value)
+            yield family
+        if speculation := self._core.speculation:
+            name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
+            family = CounterMetricFamily(name, "Drafts kept, by their place in a step.", labels=labels)
+            for place in range(speculation.drafts):
+                family.add_metric([*self._labels.values(), str(place)], stats.accepted_by_position[place])
+            yield family
+
+    def _counter(self, name: str, description: str) -> Counter:
+        return Counter(name, description, self._labels, registry=self.registry).labels(**self._labels)
+
+    def _counters(self, name: str, description: str, label: str, *values: str) -> dict[str, Counter]:
+        family = Counter(name, description, [*self._labels, label], registry=self.registry)
+        return {value: family.labels(**self._labels, **{label: value}) for value in values}
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        buckets = _SECONDS if name.endswith("seconds") else _TOKENS
+        family = Histogram(f"vllm:{name}", description, self._labels, registry=self.registry, buckets=buckets)
+        return family.labels(**self._labels)

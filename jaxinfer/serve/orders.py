@@ -1,0 +1,215 @@
+"""Checks a body against the model and the server's limits, and makes its jobs. It runs off the event loop."""
+
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer._values import as_token_ids
+from jaxinfer.core import Core
+from jaxinfer.inputs import parse_prompts
+from jaxinfer.intake import Prompt
+from jaxinfer.jobs import Job
+from jaxinfer.sampling_params import RequestOutputKind, SamplingParams
+from jaxinfer.serve.gate import Queue
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    Message,
+    Sampling,
+    TemplateOptions,
+    TokenizeBody,
+)
+from jaxinfer.serve.wire import ApiError, to_json
+from jaxinfer.text._chat import parse_messages
+
+_MAX_BIAS = 100.0
+
+
+@dataclass
+class Order:
+    """A request that may run."""
+
+    body: GenerationBody
+    jobs: list[Job]  # one for each prompt
+    seed: int | list[int]  # as a request's `seed`, it replays this one
+    echoes: list[str]  # the text that each job's samples begin with
+    prompt_only: bool = False  # echo with max_tokens=0, for which one token is drawn and dropped
+    role: str = "assistant"
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.jobs[0].samples[0].params
+
+
+@dataclass(frozen=True)
+class Desk:
+    core: Core
+    options: ServerOptions
+    queue: Queue
+
+    def completion(self, raw: bytes) -> Order:
+        body = CompletionBody.parse(raw)
+        with self._checking(body):
+            given, limit = body.prompt, self.options.max_prompts
+            if isinstance(given, list) and len(given) > limit and not isinstance(given[0], int):
+                raise _over_limit("prompt", f"{len(given)} prompts", "--max-prompts", limit)
+            if not (prompts := parse_prompts(given)):
+                raise ValueError("prompt is an empty list. Give at least one.")
+            prompt_only = body.echo and body.max_tokens == 0
+            own = {"logprobs": body.logprobs, "max_tokens": 1 if prompt_only else None}
+            if body.echo and body.prompt_logprobs is None:
+                own["prompt_logprobs"] = body.logprobs
+            jobs, seed = self._jobs(body, prompts, self._params(body, own), body.add_special_tokens)
+            echoes = [self._text_of(prompt) if body.echo else "" for prompt in prompts]
+            return Order(body, jobs, seed, echoes, prompt_only)
+
+    def chat(self, raw: bytes) -> Order:
+        body = ChatBody.parse(raw)
+        with self._checking(body):
+            if body.tool_choice != "none" and (body.tools or body.tool_choice not in (None, "auto")):
+                raise ValueError(
+                    'tool_choice must be "none", since jaxinfer parses no tool calls. The chat template then '
+                    "shows the tools to the model, and any call comes back as text."
+                )
+            if body.top_logprobs and not body.logprobs:
+                raise ValueError("top_logprobs needs logprobs. Set that to true.")
+            own = {
+                "logprobs": body.top_logprobs if body.logprobs else None,
+                "max_tokens": body.max_completion_tokens,
+            }
+            params = self._params(body, own, max_tokens=None)
+            jobs, seed = self._jobs(
+                body, [self._render(body.messages, body)], params, body.add_special_tokens
+            )
+            (last,) = parse_messages([dict(body.messages[-1])])
+            role = "assistant" if body.add_generation_prompt else last["role"]
+            return Order(
+                body, jobs, seed, [last["content"] * (body.echo and last["role"] == role)], role=role
+            )
+
+    def tokenize(self, raw: bytes) -> str:
+        body = TokenizeBody.parse(raw)
+        with self._checking(body):
+            tokenizer = self.core.intake.require_tokenizer("/tokenize")
+            if (body.prompt is None) == (body.messages is None):
+                raise ValueError("Give either prompt or messages, and not both.")
+            text = self._render(body.messages, body) if body.messages else body.prompt or ""
+            special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+            ids = tokenizer.encode(text, special)
+            names = list(map(tokenizer.pieces.backend.id_to_token, ids)) if body.return_token_strs else None
+            length = self.core.layout.max_length
+            return to_json({"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": names})
+
+    def detokenize(self, raw: bytes) -> str:
+        body = DetokenizeBody.parse(raw)
+        with self._checking(body):
+            tokenizer = self.core.intake.require_tokenizer("/detokenize")
+            ids = self.core.intake.in_vocabulary("tokens", as_token_ids("tokens", body.tokens))
+            return to_json({"prompt": tokenizer.decode(ids.tolist())})
+
+    @contextmanager
+    def _checking(self, body: Body) -> Iterator[None]:
+        """Turns a refusal into a 400, which points to the first field that its message names."""
+        names = self.options.served_model_name
+        if body.model and body.model not in names:
+            raise ApiError(404, f"The model {body.model[:256]!r} is not here. Ask for {names[0]!r}.", "model")
+        try:
+            yield
+        except ValueError as error:
+            known = type(body).model_fields.keys() - {"model"}
+            named = (word for word in re.findall(r"\w+", str(error)) if word in known)
+            raise ApiError(400, str(error), next(named, None)) from None
+
+    def _params(self, body: GenerationBody, own: dict[str, Any], **defaults: Any) -> SamplingParams:
+        options, length = self.options, self.core.layout.max_length
+        if body.stream_options and not body.stream:
+            raise ValueError("stream_options needs stream. Set that to true.")
+        if transfer := body.kv_transfer_params:
+            if transfer.do_remote_decode and not options.kv_producer:
+                raise ValueError("kv_transfer_params asks this server for KV. Start it with --kv-producer.")
+            if transfer.do_remote_decode and body.stream:
+                raise ValueError(
+                    "kv_transfer_params with do_remote_decode cannot stream. Set stream to false."
+                )
+        shared = {name: getattr(body, name) for name in Sampling.model_fields}
+        given = {name: value for name, value in (*shared.items(), *own.items()) if value is not None}
+        if given.get("max_tokens", 0) > length:
+            raise ValueError(f"max_tokens is more than max_model_len, which is {length}. Lower it.")
+        if given.get("n", 1) > options.max_n:
+            raise _over_limit("n", f"{body.n} samples", "--max-n", options.max_n)
+        if isinstance(body.stop, list) and len(body.stop) > options.max_stop_strings:
+            raise _over_limit(
+                "stop", f"{len(body.stop)} strings", "--max-stop-strings", options.max_stop_strings
+            )
+        params = SamplingParams(**defaults | self.core.sampling_defaults | given)
+        params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        if biases := params.logit_bias:
+            params.logit_bias = {
+                token: max(-_MAX_BIAS, min(_MAX_BIAS, bias)) for token, bias in biases.items()
+            }
+        if params.allowed_token_ids:  # the engine's thread reads this list, so it must not be padded out
+            params.allowed_token_ids = list(set(params.allowed_token_ids))
+        return params
+
+    def _jobs(
+        self, body: GenerationBody, prompts: Sequence[Prompt], params: SamplingParams, special_tokens: bool
+    ) -> tuple[list[Job], int | list[int]]:
+        if (samples := len(prompts) * params.n) > self.queue.limit:
+            raise _over_limit(
+                "n", f"{samples} samples over all prompts", "--max-queue-length", self.queue.limit
+            )
+        self.queue.check_room(samples - 1)  # before the work. The room is taken after it, on the event loop.
+        seeds, jobs = _seeds(body.seed, len(prompts)), []
+        made = self.core.intake.generations(
+            prompts, params, add_special_tokens=special_tokens, cache_salt=body.cache_salt
+        )
+        for place, seed in enumerate(seeds):
+            try:
+                jobs.append(next(made))
+            except ValueError as error:
+                raise ValueError(f"Item {place}: {error}" if place else str(error)) from None
+            jobs[-1].samples[0].params.seed = seed
+        return jobs, seeds[0] if len(set(seeds)) == 1 else seeds
+
+    def _render(self, messages: list[Message], options: TemplateOptions) -> str:
+        variables = options.chat_template_kwargs or {}
+        if "chat_template" in variables:
+            raise ValueError("chat_template_kwargs holds a chat_template. Give that in its own field.")
+        if options.chat_template is not None and not self.options.trust_request_chat_template:
+            raise ValueError(
+                "chat_template is refused, since a template is code. "
+                "Leave it out, or start the server with --trust-request-chat-template."
+            )
+        return self.core.intake.require_tokenizer("A chat").render_chat(
+            [dict(message) for message in messages],
+            chat_template=options.chat_template,
+            add_generation_prompt=options.add_generation_prompt,
+            continue_final_message=options.continue_final_message,
+            tools=options.tools or None,
+            chat_template_kwargs=variables | ({"documents": options.documents} if options.documents else {}),
+        )
+
+    def _text_of(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.core.intake.tokenizer.decode(prompt) if self.core.intake.tokenizer else ""
+
+
+def _seeds(given: int | list[int] | None, prompts: int) -> list[int]:
+    """Each prompt without a seed gets a fresh one, so that equal prompts get different samples."""
+    seeds = given if isinstance(given, list) else [given] * prompts
+    if len(seeds) != prompts:
+        raise ValueError(f"seed has {len(seeds)} entries for {prompts} prompts. Give one, or one for each.")
+    checked = (SamplingParams(seed=seed).seed for seed in seeds)
+    return [secrets.randbits(53) if seed is None or seed == -1 else seed for seed in checked]
+
+
+def _over_limit(name: str, asked: str, flag: str, limit: int) -> ApiError:
+    return ApiError(400, f"{name} comes to {asked}, and the server's {flag} is {limit}. Ask for fewer.", name)

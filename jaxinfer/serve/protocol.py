@@ -1,0 +1,157 @@
+"""The bodies of requests. Unknown fields are ignored, as in vLLM. Known ones are honoured or refused."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+
+from jaxinfer.serve.wire import ApiError, read_object
+
+# OpenAI's and vLLM's fields that we lack, each with the values besides null that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "ec_transfer_params": ({},),
+    "function_call": ("none",),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": (),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "modalities": (["text"],),
+    "prediction": (),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "reasoning_effort": (),
+    "repetition_detection": (),
+    "response_format": ({"type": "text"},),
+    "return_prompt_text": (False,),
+    "store": (False,),
+    "structural_tag": (),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "thinking_token_budget": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": (),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+    "web_search_options": (),
+}
+
+
+class Body(BaseModel):
+    """Long lists skip pydantic, which would report every bad item. The engine's own checks read them."""
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        given = read_object(body)
+        for name, harmless in (_UNSUPPORTED | {"best_of": (given.get("n", 1),)}).items():
+            if name in given and given[name] not in harmless:
+                raise ApiError(400, f"jaxinfer does not support {name}. Leave it unset.", name)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))
+            raise ApiError(400, f"{place}: {first['msg']}.", str(first["loc"][0])) from None
+
+
+class Sampling(BaseModel):
+    """The fields that go to `SamplingParams` as they are."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: SkipValidation[str | list[str] | None] = None
+    stop_token_ids: SkipValidation[list[int] | None] = None
+    bad_words: SkipValidation[list[str] | None] = None
+    prompt_logprobs: int | None = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
+    allowed_token_ids: SkipValidation[list[int] | None] = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class KVTransferParams(BaseModel):
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+    remote_host: str | None = None
+    remote_port: int | None = None
+    remote_request_id: str | None = None
+
+
+class GenerationBody(Body, Sampling):
+    seed: int | Annotated[list[int], Field(fail_fast=True)] | None = None  # a list has one for each prompt
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    request_id: str | None = Field(None, max_length=256)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    kv_transfer_params: KVTransferParams | None = None
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: str
+    content: SkipValidation[str | list[dict[str, Any]] | None] = None
+
+
+Messages = Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+
+
+class TemplateOptions(BaseModel):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+
+
+class CompletionBody(GenerationBody):
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class ChatBody(GenerationBody, TemplateOptions):
+    messages: Messages
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
+    add_special_tokens: bool = False
+
+
+class TokenizeBody(Body, TemplateOptions):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None  # by default a prompt gets them, and messages do not
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: SkipValidation[list[int]]

@@ -1,0 +1,184 @@
+"""Writes outputs as OpenAI's completions and chat completions, whole or as a stream of events."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from jaxinfer.outputs import CompletionOutput, RequestOutput
+from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.orders import Order
+from jaxinfer.serve.protocol import StreamOptions
+from jaxinfer.serve.wire import LAST_EVENT, event, to_json
+
+Fields = dict[str, Any]
+Outputs = Mapping[int, RequestOutput]  # by the place of their prompt
+
+_LITTLE_WORK = 256  # entries of a list, which take less time to write than to hand to a thread
+
+
+class Reply(ABC):
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, order: Order, request_id: str, options: ServerOptions, fingerprint: str) -> None:
+        self.id, self._order, self._body = self.ID_PREFIX + request_id, order, order.body
+        self._head: Fields = {
+            "id": self.id,
+            "object": self.CHUNK_OBJECT if order.body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": options.served_model_name[0],
+            "system_fingerprint": fingerprint,
+            "seed": order.seed,
+        }
+        tokenizer, self._top = order.jobs[0].samples[0].tokenizer, order.params.logprobs or 0
+        self._logprobs = LogprobWriter(tokenizer, order.body.return_tokens_as_token_ids, self._top)
+        self._streaming = order.body.stream_options or StreamOptions()
+        self._reports_cached = options.enable_prompt_tokens_details
+        self._prompt_tokens = sum(job.samples[0].prompt_length for job in order.jobs)
+        self._completion_tokens = 0
+        self._first_outputs: dict[int, RequestOutput] = {}  # later ones lack the prompt's logprobs
+        self._begun: set[int] = set()  # the choices that have been written to
+
+    def whole(self, outputs: Outputs, kv_transfer_params: Fields | None) -> bytes:
+        # The encoder holds the GIL, so it gets one choice at a time.
+        choices = [
+            to_json(self._choice(place, self._counted(place, output, sample)))
+            for place, output in sorted(outputs.items())
+            for sample in output.outputs
+        ]
+        rest = self._head | self._about_prompt() | {"usage": self._usage()}
+        rest["kv_transfer_params"] = kv_transfer_params
+        return f'{to_json(rest)[:-1]},"choices":[{",".join(choices)}]}}'.encode()
+
+    def events(self, outputs: Outputs) -> str:
+        events = []
+        for place, output in outputs.items():
+            for sample in output.outputs:
+                for chunk in self._chunks(place, self._counted(place, output, sample)):
+                    if self._streaming.include_usage:
+                        chunk["usage"] = self._usage() if self._streaming.continuous_usage_stats else None
+                    events.append(event(to_json(self._head | chunk)))
+                    if isinstance(self._head.get("seed"), list):  # too long to repeat
+                        del self._head["seed"]
+        return "".join(events)
+
+    def last_events(self) -> str:
+        if not self._streaming.include_usage:
+            return LAST_EVENT
+        return event(to_json(self._head | {"choices": [], "usage": self._usage()})) + LAST_EVENT
+
+    def is_little_work(self, outputs: Outputs) -> bool:
+        body, work = self._body, 0
+        repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        for place, output in outputs.items():
+            for sample in output.outputs:
+                if repeats_prompt and self._index(place, sample) not in self._begun:
+                    return False
+                work += len(sample.token_ids) * (1 + self._top)
+        return work <= _LITTLE_WORK
+
+    def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
+        self._first_outputs.setdefault(place, output)
+        if self._order.prompt_only:
+            return replace(
+                sample, text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
+            )
+        self._completion_tokens += len(sample.token_ids)
+        return sample
+
+    def _usage(self) -> Fields:
+        usage: Fields = {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+        }
+        if self._reports_cached:
+            cached = sum(output.num_cached_tokens for output in self._first_outputs.values())
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage
+
+    def _index(self, place: int, sample: CompletionOutput) -> int:
+        return place * self._order.params.n + sample.index
+
+    def _common_fields(self, index: int, sample: CompletionOutput) -> Fields:
+        self._begun.add(index)
+        ending = {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
+        ids = {"token_ids": sample.token_ids} if self._body.return_token_ids else {}
+        return {"index": index, "logprobs": None, **ending, **ids}
+
+    def _prompt_fields(self, place: int) -> Fields:
+        output, asked = self._first_outputs[place], self._body.prompt_logprobs is not None
+        ids = {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
+        return {"prompt_logprobs": by_token_id(output.prompt_logprobs) if asked else None, **ids}
+
+    @abstractmethod
+    def _choice(self, place: int, sample: CompletionOutput) -> Fields: ...
+
+    @abstractmethod
+    def _chunks(self, place: int, sample: CompletionOutput) -> list[Fields]: ...
+
+    @abstractmethod
+    def _about_prompt(self) -> Fields:
+        """What stands at the top of the reply, and not in its choices."""
+
+
+class CompletionReply(Reply):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, order: Order, request_id: str, options: ServerOptions, fingerprint: str) -> None:
+        super().__init__(order, request_id, options, fingerprint)
+        self._offsets: dict[int, int] = {}
+
+    def _choice(self, place: int, sample: CompletionOutput) -> Fields:
+        index = self._index(place, sample)
+        first = index not in self._begun
+        choice = self._common_fields(index, sample) | {"text": sample.text}
+        if first:
+            choice |= self._prompt_fields(place) | {"text": self._order.echoes[place] + sample.text}
+        if self._order.params.logprobs is not None:
+            token_ids, positions = sample.token_ids, sample.logprobs or []
+            prompt = self._first_outputs[place]
+            before = prompt.prompt_logprobs or [] if first and self._body.echo else []
+            choice["logprobs"], self._offsets[index] = self._logprobs.for_completion(
+                prompt.prompt_token_ids[: len(before)] + token_ids,
+                [*before, *positions],
+                self._offsets.get(index, 0),
+            )
+        return choice
+
+    def _chunks(self, place: int, sample: CompletionOutput) -> list[Fields]:
+        return [{"choices": [self._choice(place, sample)]}]
+
+    def _about_prompt(self) -> Fields:
+        return {}
+
+
+class ChatReply(Reply):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _choice(self, place: int, sample: CompletionOutput) -> Fields:
+        message = {"role": self._order.role, "content": self._order.echoes[place] + sample.text}
+        return self._with_logprobs(sample) | {"message": message}
+
+    def _chunks(self, place: int, sample: CompletionOutput) -> list[Fields]:
+        chunks, text = [], sample.text
+        if sample.index not in self._begun:
+            # The role leaves with the first token, so that a client's clock does not take it for one.
+            delta = {"role": self._order.role, "content": ""}
+            opening = {"index": sample.index, "delta": delta, "logprobs": None, "finish_reason": None}
+            chunks.append({"choices": [opening]} | ({} if self._begun else self._about_prompt()))
+            text = self._order.echoes[place] + text
+        return [*chunks, {"choices": [self._with_logprobs(sample) | {"delta": {"content": text}}]}]
+
+    def _about_prompt(self) -> Fields:
+        return self._prompt_fields(0)
+
+    def _with_logprobs(self, sample: CompletionOutput) -> Fields:
+        choice = self._common_fields(sample.index, sample)
+        if sample.logprobs is not None:
+            choice["logprobs"] = self._logprobs.for_chat(sample.token_ids, sample.logprobs)
+        return choice

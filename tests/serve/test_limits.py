@@ -1,0 +1,119 @@
+import pytest
+
+pytest.importorskip("fastapi")
+
+import httpx
+
+from tests.helpers import random_ids
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, wait_until
+
+
+@pytest.mark.parametrize(
+    ("field", "allowed", "refused", "flag"),
+    [
+        ("prompt", ["a"] * 3, ["a"] * 4, "--max-prompts"),
+        ("n", 4, 5, "--max-n"),
+        ("stop", ["a", "b"], ["a", "b", "c"], "--max-stop-strings"),
+    ],
+)
+def test_a_limit_names_its_flag(prefill, field, allowed, refused, flag):
+    body = {"prompt": "a", "max_tokens": 1}
+    prefill.post(**body | {field: allowed})
+    error = prefill.refusal(**body | {field: refused})
+    assert (error["code"], error["param"]) == (400, field) and flag in error["message"]
+
+
+def test_a_large_body_gets_a_413(prefill):
+    assert prefill.refusal(prompt="a" * 20000)["code"] == 413
+    of_unknown_length = prefill.http.post(COMPLETIONS, content=iter([b" " * 8000] * 3))
+    assert of_unknown_length.status_code == 413
+
+
+def test_a_full_queue_gets_a_429_until_it_has_room(prefill):
+    assert prefill.refusal(prompt=["a"] * 3, n=3)["code"] == 400  # it could never fit
+    with prefill.send_raw(prompt=["a", "b"], n=4, max_tokens=1200, ignore_eos=True):
+        wait_until(lambda: prefill.metrics()["num_requests_running"])
+        assert prefill.refusal(prompt="a")["code"] == 429
+        assert prefill.http.get("/health").status_code == 200
+    prefill.wait_until_idle()
+    prefill.post(prompt=["a", "b"], n=4, max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (COMPLETIONS, "prompt", []),
+        (COMPLETIONS, "prompt", [301]),
+        (COMPLETIONS, "prompt", "a" * 1280),
+        (COMPLETIONS, "prompt", None),
+        (COMPLETIONS, "max_tokens", 1281),
+        (COMPLETIONS, "max_tokens", 0),
+        (COMPLETIONS, "temperature", "warm"),
+        (COMPLETIONS, "top_p", 0),
+        (COMPLETIONS, "logprobs", 21),
+        (COMPLETIONS, "seed", 2**64),
+        (COMPLETIONS, "suffix", "end"),
+        (COMPLETIONS, "best_of", 2),
+        (COMPLETIONS, "use_beam_search", True),
+        (COMPLETIONS, "stream_options", {"include_usage": True}),
+        (COMPLETIONS, "kv_transfer_params", {"do_remote_decode": True}),
+        (CHAT, "messages", []),
+        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "structured_outputs", {"regex": "a"}),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "top_logprobs", 2),
+        ("/detokenize", "tokens", [-1]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_400_names_the_field(server, path, field, value):
+    error = server.refusal(path, **{"prompt": "a", "messages": HELLO} | {field: value})
+    assert (error["code"], error["type"], error["param"]) == (400, "BadRequestError", field)
+    assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"[]", b"\xff", b"[" * 10**5, b'{"prompt": "\\ud800"}', b'{"prompt": "a", "top_p": NaN}']
+)
+def test_a_body_that_is_no_json_object_gets_a_400(server, content):
+    assert server.http.post(COMPLETIONS, content=content).status_code == 400
+
+
+def test_every_route_but_health_needs_the_key(server, prefill):
+    with httpx.Client(trust_env=False) as stranger:
+        for target in (server, prefill):
+            paths = target.http.get("/openapi.json").json()["paths"]
+            routes = {(method, path) for path, methods in paths.items() for method in methods}
+            assert target is server or ("get", "/kv/{ticket}/{place}") in routes
+            for method, path in routes - {("get", "/health")} | {
+                ("get", "/openapi.json"),
+                ("post", "/health"),
+            }:
+                for header in ("", "Bearer", "Bearer wrong", f"Bearer {KEY}x", f"Basic {KEY}"):
+                    response = stranger.request(method, target.url + path, headers={"Authorization": header})
+                    assert (response.status_code, response.json()) == (401, {"error": "Unauthorized"})
+            assert stranger.get(f"{target.url}/health").status_code == 200
+        assert stranger.get(f"{server.url}/v1/models", headers={"Authorization": "Bearer second"}).is_success
+
+
+def test_cache_salt_keeps_prefixes_apart(server):
+    salts = ("a", "b", None, "a", None)
+    replies = [server.post(prompt=random_ids(11, 40), seed=1, cache_salt=salt) for salt in salts]
+    assert [r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies] == [0, 0, 0, 32, 32]
+    assert all(reply["choices"] == replies[0]["choices"] for reply in replies)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/tokenize"])
+def test_a_chat_template_needs_the_flag(server, prefill, path):
+    body, own = {"messages": HELLO, "max_tokens": 1}, {"chat_template": "{{ messages[0].content }}"}
+    assert "--trust-request-chat-template" in server.refusal(path, **body, **own)["message"]
+    assert server.refusal(path, **body, chat_template_kwargs=own)["code"] == 400
+    reply = prefill.post(path, **body, **own)
+    assert (reply.get("count") or reply["usage"]["prompt_tokens"]) == len("Hello")
+
+
+def test_prompts_are_logged_only_on_request(server, prefill):
+    for target in (server, prefill):
+        target.post(prompt="a private matter", max_tokens=1)
+    assert "a private matter" in prefill.log
+    assert "a private matter" not in server.log and COMPLETIONS not in server.log
