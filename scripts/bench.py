@@ -63,8 +63,9 @@ def main() -> None:
     parser.add_argument("--model", help="default: Llama-3.1-8B's shape, with random weights")
     parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
     parser.add_argument("--features", action="store_true", help="also time sampling options and scoring")
+    parser.add_argument("--quantization", choices=["int8", "fp8"])
     args = parser.parse_args()
-    llm = benchmark_llm(args.model)
+    llm = benchmark_llm(args.model, quantization=args.quantization)
     llm.warm_up()
     standard(llm, args.repeats)
     if args.features:

@@ -76,8 +76,10 @@ def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", metavar="REQUESTSxTOKENS", help="such as 16x1024")
-    workloads = [workload.split("x") for workload in parser.parse_args().workloads]
-    llm = benchmark_llm(None)
+    parser.add_argument("--quantization", choices=["int8", "fp8"])
+    args = parser.parse_args()
+    workloads = [workload.split("x") for workload in args.workloads]
+    llm = benchmark_llm(None, quantization=args.quantization)
     llm.warm_up()
     for batch, context in workloads:
         profile(llm, int(batch), int(context))

@@ -19,26 +19,29 @@ import numpy as np
 
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.llama import VOCAB_MULTIPLE
+from jaxinfer.models.layers import VOCAB_MULTIPLE
+from pallas_kernels.backend import Projection
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, estimated_cycles
 from pallas_kernels.options import compiler_options
+from pallas_kernels.quantize import Quantized
 
 ROWS = (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
+DTYPES = ("bfloat16", "int8", "float8_e4m3fn")
 HEAD_ROWS = (8, 16, 32, 64, 128, 256, 1024)
 UNCACHEABLE_BYTES = 2**28  # calls cycle through this many bytes of weights, so that L2 holds none
 
 
-def problems(config: ModelConfig, rows: int) -> list[Problem]:
+def problems(config: ModelConfig, rows: int, dtype: str) -> list[Problem]:
     hidden, wide = config.hidden_size, config.intermediate_size
     query, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
     vocab = config.vocab_size + -config.vocab_size % VOCAB_MULTIPLE
     return [
-        Problem(rows, (query, kv, kv), hidden),
-        Problem(rows, (hidden,), query),
-        Problem(rows, (wide, wide), hidden, gated=True),
-        Problem(rows, (hidden,), wide),
-        *[Problem(rows, (vocab,), hidden, out_itemsize=4)] * (rows in HEAD_ROWS),
+        Problem(rows, (query, kv, kv), hidden, dtype=dtype),
+        Problem(rows, (hidden,), query, dtype=dtype),
+        Problem(rows, (wide, wide), hidden, gated=True, dtype=dtype),
+        Problem(rows, (hidden,), wide, dtype=dtype),
+        *[Problem(rows, (vocab,), hidden, out_itemsize=4)] * (rows in HEAD_ROWS and dtype == "bfloat16"),
     ]
 
 
@@ -51,7 +54,7 @@ def shortlist(problem: Problem, sms: int, count: int) -> list[Tiles]:
 
 def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tuple[float, Tiles]]]:
     """Microseconds for each tiling, fastest first."""
-    sms, weight_bytes = jax.devices()[0].core_count, 2 * sum(problem.widths) * problem.depth
+    sms, weight_bytes = jax.devices()[0].core_count, problem.itemsize * sum(problem.widths) * problem.depth
     copies = -(-UNCACHEABLE_BYTES // weight_bytes)
     calls = max(2, min(32, 2**31 // (weight_bytes * max(1, problem.rows // 256))))
     options = {
@@ -66,18 +69,33 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
         return jax.tree.map(make, list(shapes), is_leaf=lambda shape: isinstance(shape, tuple))
 
     def compiled(tiles: Tiles) -> Any:
-        once = jax.jit(partial(matmul, tiles=tiles, **options))
+        @jax.jit
+        def once(x: jax.Array, ws: list[jax.Array], scales: dict[int, jax.Array], live: jax.Array) -> Any:
+            rows = Quantized(x, scales[0]) if scales else x
+            return matmul(
+                rows, [Projection(w, scale=scales.get(len(w))) for w in ws], live, tiles=tiles, **options
+            )
 
         def many(xs: Any, ws: Any) -> tuple[jax.Array, Any]:
-            outs = [once(xs[i // copies], ws[i % copies], jnp.int32(problem.rows)) for i in range(calls)]
+            lengths = {0: max(problem.rows, 64)} | {width: width for width in problem.widths}
+            scales = {key: jnp.full(n, 1e-3) for key, n in lengths.items() if problem.itemsize == 1}
+            outs = [
+                once(xs[i // copies], ws[i % copies], scales, jnp.int32(problem.rows)) for i in range(calls)
+            ]
             # Returning them all would make dispatch slower than the kernels.
             return outs[0], sum(out[0, 0] for out in outs)
 
-        lowered = jax.jit(many).lower(*inputs(lambda shape: jax.ShapeDtypeStruct(shape, jnp.bfloat16)))
+        lowered = jax.jit(many).lower(*inputs(lambda shape: jax.ShapeDtypeStruct(shape, problem.dtype)))
         return lowered.compile(compiler_options("gpu"))
 
     programs = {tiles: compiled(tiles) for tiles in shortlist(problem, sms, count)}
-    noise = jax.jit(lambda key, shape: jax.random.normal(key, shape, jnp.bfloat16) / 8, static_argnums=1)
+
+    @partial(jax.jit, static_argnums=1)
+    def noise(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
+        return (jax.random.normal(key, shape) * (30 if problem.itemsize == 1 else 1 / 8)).astype(
+            problem.dtype
+        )
+
     key = np.zeros(2, np.uint32)
     makers = {shape: noise.lower(key, shape).compile() for shape in {x, *weights}}
     out = next(iter(programs.values())).out_info[0]
@@ -107,12 +125,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=Path(__file__).with_name("llama-3.1-8b"))
     parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--candidates", type=int, default=15, help="tilings to time for each matmul")
     args = parser.parse_args()
     config = open_checkpoint(args.model).config
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.075"  # for each of 12 workers
     table, context = json.loads(TABLE.read_bytes()), multiprocessing.get_context("spawn")
-    work = dict.fromkeys(problem for rows in args.rows for problem in problems(config, rows))
+    work = dict.fromkeys(
+        problem for rows in args.rows for dtype in args.dtypes for problem in problems(config, rows, dtype)
+    )
     with context.Manager() as manager, context.Pool(min(12, os.cpu_count() or 1)) as pool:
         gpu_turn = manager.Lock()
         for problem, timings in pool.imap_unordered(partial(tune, gpu_turn, args.candidates), work):

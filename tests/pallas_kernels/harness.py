@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.backend import Projection
+from pallas_kernels.kv_cache import rotate, store
 from pallas_kernels.options import compiler_options
 from pallas_kernels.spans import Spans
 
@@ -16,6 +18,20 @@ def jit(function):
 
 def normal(seed, *shape, scale=1.0, dtype=jnp.bfloat16):
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(dtype)
+
+
+def projection(seed, width, depth, dtype, bias=False, zero_point=False):
+    """Not packed. An 8-bit weight spans its type's range, and its scales bring the outputs near 1."""
+    biases = normal(seed + 1, width) if bias else None
+    if jnp.dtype(dtype).itemsize > 1:
+        return Projection(normal(seed, width, depth, scale=depth**-0.5, dtype=dtype), biases)
+    weight = normal(seed, width, depth, scale=40, dtype=np.float32).clip(-128, 127).astype(dtype)
+    scale = np.random.default_rng(seed).uniform(0.5, 2, width).astype(np.float32) / (40 * depth**0.5)
+    return Projection(weight, biases, scale, weight.sum(1, np.int32) if zero_point else None)
+
+
+def packed(backend, projection):
+    return projection._replace(weight=backend.pack(projection.weight))
 
 
 def rope_rows(length, dim, dtype):
@@ -36,7 +52,9 @@ def same_bits(a, b):
 def attention_step(backend, heads, max_length, decode_only):
     def step(qkv, rope, slots, kv, table, spans):
         plan = backend.plan_attention(spans, len(qkv), heads, max_length, decode_only)
-        return backend.attention(qkv, rope, slots, kv, table, plan, heads)
+        q, k, v = jnp.split(qkv.reshape(len(qkv), -1, heads.dim), [heads.query, heads.query + heads.kv], 1)
+        kv = store(rotate(k, rope), v, slots, kv)
+        return backend.attention(rotate(q, rope), kv, table, plan, heads).reshape(len(qkv), -1), kv
 
     return step
 
@@ -44,6 +62,17 @@ def attention_step(backend, heads, max_length, decode_only):
 @cache
 def _compiled_step(*args):
     return jit(attention_step(*args))
+
+
+def lay_out(backend, rows, decodes, chunks):
+    """A step's spans and, for each, its sequence, its positions and its rows."""
+    fields, row, places = np.zeros((4, 8 if chunks else rows), np.int32), 0, []
+    for i, (sequence, start, end) in enumerate([(s, at, at + 1) for s, at in decodes] + list(chunks)):
+        row += -row % backend.chunk_alignment if i >= len(decodes) else 0
+        fields[:, i] = sequence, row, start, end - start
+        places.append((sequence, np.arange(start, end), slice(row, row + end - start)))
+        row += end - start
+    return Spans(*fields, np.int32(len(decodes))), places
 
 
 class PagedSequences:
@@ -60,19 +89,12 @@ class PagedSequences:
 
     def run(self, rows, decodes=(), chunks=()):
         """Decodes are (sequence, position) and chunks (sequence, start, end). Returns each one's output."""
-        work = [(sequence, at, at + 1) for sequence, at in decodes] + list(chunks)
+        spans, places = lay_out(self.backend, rows, decodes, chunks)
         qkv = np.full((rows, self.sequences[0].shape[1]), np.nan, self.rope.dtype)
         rope, slots = np.zeros((rows, self.heads.dim), self.rope.dtype), np.full(rows, -1, np.int32)
-        fields, row = np.zeros((4, 8 if chunks else rows), np.int32), 0
-        for i, (sequence, start, end) in enumerate(work):
-            row += -row % self.backend.chunk_alignment if i >= len(decodes) else 0
-            at, here = np.arange(start, end), slice(row, row + end - start)
+        for sequence, at, here in places:
             qkv[here], rope[here] = self.sequences[sequence][at], self.rope[at]
             slots[here] = self.table[sequence, at // self.page_size] * self.page_size + at % self.page_size
-            fields[:, i] = sequence, row, start, end - start
-            row = here.stop
         step = _compiled_step(self.backend, self.heads, self.max_length, not chunks)
-        out, self.cache = step(
-            qkv, rope, slots, self.cache, self.table, Spans(*fields, np.int32(len(decodes)))
-        )
-        return [np.asarray(out)[row : row + count] for _, row, _, count in fields.T[: len(work)]]
+        out, self.cache = step(qkv, rope, slots, self.cache, self.table, spans)
+        return [np.asarray(out)[here] for *_, here in places]

@@ -10,19 +10,21 @@ import numpy as np
 import pytest
 
 from pallas_kernels import reference
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import Heads, Projection
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.hopper.decode_attention import decode_attention, plan_decode
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
+from pallas_kernels.quantize import Quantized
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, same_bits
 
 
 def table_entries():
     for name, numbers in json.loads(TABLE.read_bytes()).items():
-        rows, depth, *widths = map(int, re.findall(r"\d+", name.removesuffix(" float32")))
-        problem = Problem(rows, tuple(widths), depth, "*" in name, 4 if "float32" in name else 2)
+        rows, depth, dtype, widths, wide = re.fullmatch(r"(\d+) x (\d+) ?(\w*) -> (\S+)(.*)", name).groups()
+        widths = tuple(map(int, re.findall(r"\d+", widths)))
+        problem = Problem(int(rows), widths, int(depth), "*" in name, 4 if wide else 2, dtype or "bfloat16")
         assert problem.name == name
         yield problem, Tiles(*numbers)
 
@@ -30,6 +32,20 @@ def table_entries():
 def bound_matmul(problem, tiles, sms):
     out_dtype = jnp.float32 if problem.out_itemsize == 4 else jnp.bfloat16
     return partial(matmul, tiles=tiles, sms=sms, gated=problem.gated, out_dtype=out_dtype)
+
+
+def operands(problem):
+    """Random rows and projections, made on the device."""
+
+    def scaled(seed, rows):
+        noise = jax.random.normal(jax.random.key(seed), (rows, problem.depth), jnp.bfloat16)
+        if problem.itemsize == 2:
+            return noise / 8, None
+        scale = jax.random.uniform(jax.random.key(seed), (max(rows, 64),), minval=1e-3, maxval=3e-3)
+        return (noise * 20).astype(problem.dtype), scale
+
+    (x, x_scale), *weights = (scaled(*pair) for pair in enumerate((problem.rows, *problem.widths)))
+    return x if x_scale is None else Quantized(x, x_scale), [Projection(w, scale=s) for w, s in weights]
 
 
 def shaped(*shape, dtype=jnp.bfloat16):
@@ -47,12 +63,14 @@ def test_every_table_entry_is_a_legal_tiling():
         assert tiles in candidates(problem), problem.name
 
 
-@pytest.mark.parametrize("rows", [8, 192, 1024])
-def test_matmuls_that_the_table_lacks_lower_for_cuda(rows):
-    for problem in (Problem(rows, (576, 192, 192), 576), Problem(rows, (11008, 11008), 4096, gated=True)):
-        weights = [shaped(width, problem.depth) for width in problem.widths]
+@pytest.mark.parametrize(
+    ("rows", "dtype"), [(8, "bfloat16"), (1024, "bfloat16"), (192, "int8"), (1024, "float8_e4m3fn")]
+)
+def test_matmuls_that_the_table_lacks_lower_for_cuda(rows, dtype):
+    for widths, depth in (((576, 192, 192), 640), ((11008, 11008), 4096)):
+        problem = Problem(rows, widths, depth, gated=len(widths) == 2, dtype=dtype)
         op = bound_matmul(problem, tiles_for(problem, 132), 132)
-        assert kernels_lowered(op, shaped(rows, problem.depth), weights, shaped(dtype=jnp.int32)) == 1
+        assert kernels_lowered(op, *jax.eval_shape(partial(operands, problem)), shaped(dtype=jnp.int32)) == 1
 
 
 @pytest.mark.parametrize(("heads", "page_size"), [(Heads(32, 8, 128), 64), (Heads(9, 3, 64), 16)], ids=str)
@@ -88,8 +106,8 @@ def test_a_decode_plan_covers_each_key_once_and_only_its_first_part_spans_segmen
     for row, (first_state, count) in enumerate(parts[:5]):
         own = sorted(work[work[:, 0] == row].tolist(), key=lambda part: part[4])
         assert [part[4] for part in own] == list(range(first_state, first_state + count))
-        assert [part[2] * 128 for part in own] + [POSITIONS[row] + 1] == [0] + [part[3] + 1 for part in own]
-        assert all(part[3] - part[2] * 128 < 512 for part in own[1:])
+        assert [part[2] for part in own] + [POSITIONS[row] + 1] == [0] + [part[3] + 1 for part in own]
+        assert all(part[3] - part[2] < 512 for part in own[1:])
 
 
 @pytest.mark.hopper
@@ -109,31 +127,17 @@ def test_rows_that_fold_inside_the_kernel_keep_their_bits():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(
-    "tiles",
-    [
-        Tiles(64, 32, 256, 4, 1, 2),
-        Tiles(128, 64, 128, 4, 2, 2),
-        Tiles(128, 256, 64, 4, 2),
-        Tiles(256, 128, 64, 4),
-    ],
-    ids=str,
-)
-def test_clusters_and_tall_tiles_keep_the_bits(tiles):
-    x, weights, sms = (
-        normal(0, 1024, 1024),
-        list(normal(1, 2, 4096, 1024, scale=0.03)),
-        jax.devices()[0].core_count,
-    )
-    for gated in (False, True):
-        problem = Problem(1024, (4096, 4096), 1024, gated)
-        plain, other = (
-            jit(bound_matmul(problem, t, sms))(x, weights, np.int32(700))
-            for t in (Tiles(64, 64, 64, 3), tiles)
-        )
-        exact = reference.swiglu(x, *weights) if gated else reference.linear(x, weights, jnp.float32)
-        assert relative_error(plain[:700], exact[:700]) < 5e-3
-        assert same_bits(plain[:700], other[:700])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_clusters_and_tall_tiles_keep_the_bits(dtype, gated):
+    problem, sms = Problem(1024, (4096, 4096), 1024, gated, dtype=dtype), jax.devices()[0].core_count
+    (x, layers), k = operands(problem), 128 // problem.itemsize
+    tilings = [Tiles(64, 64, k, 3), Tiles(64, 32, 4 * k, 4, 1, 2), Tiles(128, 64, 2 * k, 4, 2, 2)]
+    tilings += [Tiles(128, 256, k, 4, 2), Tiles(256, 128, k, 4)]
+    plain, *others = (jit(bound_matmul(problem, t, sms))(x, layers, np.int32(700))[:700] for t in tilings)
+    exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
+    assert relative_error(plain, exact[:700]) < 5e-3
+    assert [same_bits(plain, other) for other in others] == [True] * 4
 
 
 @pytest.mark.hopper
@@ -145,12 +149,10 @@ def test_every_table_entry_gives_the_same_bits(shape):
         (problem, tiles) for problem, tiles in table_entries() if problem.name.split(maxsplit=1)[1] == shape
     ]
     tallest, sms = max((problem for problem, _ in entries), key=lambda p: p.rows), jax.devices()[0].core_count
-    x, *weights = (
-        jax.random.normal(jax.random.key(i), (rows, tallest.depth), jnp.bfloat16) / 8
-        for i, rows in enumerate((tallest.rows, *tallest.widths))
-    )
-    expected = np.asarray(jit(bound_matmul(tallest, Tiles(64, 64, 64, 3), sms))(x, weights, np.int32(len(x))))
+    (x, layers), plain = operands(tallest), Tiles(64, 64, 128 // tallest.itemsize, 3)
+    expected = np.asarray(jit(bound_matmul(tallest, plain, sms))(x, layers, np.int32(tallest.rows)))
     assert np.isfinite(expected[:8].astype(np.float32)).all()
     for problem, tiles in entries:
-        out = jit(bound_matmul(problem, tiles, sms))(x[: problem.rows], weights, np.int32(problem.rows))
+        some = x._replace(values=x.values[: problem.rows]) if problem.itemsize == 1 else x[: problem.rows]
+        out = jit(bound_matmul(problem, tiles, sms))(some, layers, np.int32(problem.rows))
         assert same_bits(out, expected[: problem.rows]), problem.name

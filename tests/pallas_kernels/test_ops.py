@@ -6,10 +6,19 @@ import numpy as np
 import pytest
 
 from pallas_kernels import reference
-from pallas_kernels.backend import Heads
+from pallas_kernels.backend import Heads, Projection
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
-from tests.pallas_kernels.harness import PagedSequences, jit, normal, relative_error, same_bits
+from pallas_kernels.quantize import Quantized, Quantizer
+from tests.pallas_kernels.harness import (
+    PagedSequences,
+    jit,
+    normal,
+    packed,
+    projection,
+    relative_error,
+    same_bits,
+)
 
 TOLERANCE = {jnp.float32: 1e-5, jnp.bfloat16: 5e-3}
 
@@ -37,24 +46,92 @@ def check_rows(op, expected, tolerance, *inputs):
         assert same_bits(np.asarray(jit(op)(np.int32(live), *some))[:live], whole[5 : 5 + live]), rows
 
 
-@pytest.mark.parametrize(("widths", "out_dtype"), [((576, 192, 192), None), ((640,), jnp.float32)])
-def test_linear(setting, widths, out_dtype):
+@pytest.mark.parametrize(
+    ("widths", "bias", "out_dtype"), [((576, 192, 192), True, None), ((640,), False, jnp.float32)]
+)
+def test_linear(setting, widths, bias, out_dtype):
     backend, dtype = setting
-    x, weights = normal(0, 1024, 576, dtype=dtype), [normal(n, n, 576, dtype=dtype) for n in widths]
-    weights[-1] = -weights[-1]
-    out_dtype = out_dtype or dtype
-    expected = reference.linear(x, weights, jnp.float32)
-    packed = [backend.pack(weight) for weight in weights]
-    assert same_bits(backend.embed(jnp.asarray(packed[0]), np.array([100, 3])), weights[0][[100, 3]])
-    check_rows(lambda live, x: backend.linear(x, packed, live, out_dtype), expected, TOLERANCE[out_dtype], x)
+    x, out_dtype = normal(0, 1024, 576, dtype=dtype), out_dtype or dtype
+    layers = [projection(i, width, 576, dtype, bias) for i, width in enumerate(widths)]
+    expected, ready = reference.linear(x, layers, jnp.float32), [packed(backend, p) for p in layers]
+    embedded = backend.embed(jnp.asarray(ready[0].weight), np.array([100, 3]))
+    assert same_bits(embedded, layers[0].weight[[100, 3]])
+    check_rows(lambda live, x: backend.linear(x, ready, live, out_dtype), expected, TOLERANCE[out_dtype], x)
 
 
 def test_swiglu(setting):
     backend, dtype = setting
-    x, (gate, up) = normal(0, 1024, 576, dtype=dtype), normal(1, 2, 320, 576, scale=0.1, dtype=dtype)
-    expected = reference.swiglu(x, gate, up)
-    gate, up = backend.pack(gate), backend.pack(up)
-    check_rows(lambda live, x: backend.swiglu(x, gate, up, live), expected, TOLERANCE[dtype], x)
+    x, layers = normal(0, 1024, 576, dtype=dtype), [projection(seed, 320, 576, dtype) for seed in (1, 3)]
+    expected, ready = reference.swiglu(x, *layers, jnp.float32), [packed(backend, p) for p in layers]
+    check_rows(lambda live, x: backend.swiglu(x, *ready, live, dtype), expected, TOLERANCE[dtype], x)
+
+
+QUANTIZERS = {
+    "int8": Quantizer(jnp.int8),
+    "int8-asymmetric": Quantizer(jnp.int8, symmetric=False),
+    "int8-static": Quantizer(jnp.int8, False, np.float32([0.02]), np.float32([-9])),
+    "fp8": Quantizer(jnp.float8_e4m3fn),
+}
+
+
+@pytest.fixture(params=QUANTIZERS)
+def quantizer(request, setting):
+    if setting[1] == jnp.float32:
+        pytest.skip("rows are widened to float32 first, so bfloat16 covers this")
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, QUANTIZERS[request.param]
+    )
+
+
+def test_quantize(setting, quantizer):
+    backend, dtype = setting
+    x, gains = normal(0, 64, 576, dtype=dtype) + dtype(0.5), normal(1, 576, dtype=dtype)
+
+    def op(x, live):
+        normed, fused = (backend.add_rms_norm(x, x, gains, 1e-5, live, q)[0] for q in (None, quantizer))
+        return backend.quantize(x, quantizer, live), backend.quantize(normed, quantizer, live), fused
+
+    ours, after_norm, fused = jit(op)(x, np.int32(64))
+    assert all(map(same_bits, jax.tree.leaves(after_norm), jax.tree.leaves(fused)))
+    exact = reference.quantize(x, quantizer)
+    np.testing.assert_allclose(ours.scale, np.broadcast_to(exact.scale, 64), rtol=1e-6)
+    # A reciprocal stands in for the division, so only a near tie may round the other way.
+    assert (np.asarray(ours.values) != np.asarray(exact.values)).mean() < 0.01
+    assert relative_error(reference.dequantize(ours), reference.dequantize(exact)) < 5e-3
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_8_bit_matmuls(setting, quantizer, gated):
+    backend, dtype = setting
+    x, widths = normal(0, 1024, 576, dtype=dtype), (320, 320) if gated else (576, 192, 192)
+    layers = [
+        projection(i, width, 576, quantizer.dtype, not gated, not quantizer.symmetric)
+        for i, width in enumerate(widths)
+    ]
+    ready, rounded = (
+        [packed(backend, p) for p in layers],
+        jit(lambda x: backend.quantize(x, quantizer, jnp.int32(1024)))(x),
+    )
+
+    def op(live, x):
+        rows = backend.quantize(x, quantizer, live)
+        return (
+            backend.swiglu(rows, *ready, live, dtype) if gated else backend.linear(rows, ready, live, dtype)
+        )
+
+    wide = jnp.float32
+    expected = reference.swiglu(rounded, *layers, wide) if gated else reference.linear(rounded, layers, wide)
+    check_rows(op, expected, TOLERANCE[dtype], x)
+
+
+def test_int8_sums_are_exact_beyond_what_float32_holds(setting):
+    backend, rng = setting[0], np.random.default_rng(0)
+    x, weight = (rng.integers(100, 128, (rows, 14336), np.int8) for rows in (8, 64))
+    ones = np.ones(64, np.float32)
+    rows = Quantized(x, ones if backend.name == "hopper" else ones[:8])
+    ready = packed(backend, Projection(weight, scale=ones))
+    out = jit(lambda rows, ready: backend.linear(rows, [ready], jnp.int32(8), jnp.float32))(rows, ready)
+    assert same_bits(out, (x.astype(np.int64) @ weight.T.astype(np.int64)).astype(np.float32))
 
 
 @pytest.mark.parametrize("width", [576, 4096])
@@ -75,7 +152,9 @@ def projections(heads, lengths, dtype):
 
 
 @pytest.mark.parametrize(
-    "heads", [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64)], ids=str
+    "heads",
+    [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64), Heads(6, 2, 128, window=600)],
+    ids=str,
 )
 def test_attention_is_the_same_however_it_is_cut(setting, heads):
     backend, dtype = setting

@@ -1,0 +1,148 @@
+"""Lower the sharded Hopper step for CUDA, with no GPU, and print what its collectives exchange.
+
+The step times are estimates from the constants below. None of this has run on several GPUs.
+"""
+
+import argparse
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jaxlib.mlir import ir
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.config import EngineOptions
+from jaxinfer.engine.stats import Stats
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.layers import TENSOR_AXIS, Build
+from jaxinfer.runtime.assembly import context_for
+from jaxinfer.runtime.decoder import Decoder
+from jaxinfer.runtime.device import open_mesh
+from jaxinfer.runtime.layout import plan_layout, token_bytes, weight_bytes
+from jaxinfer.runtime.programs import WHOLE, Key, Programs, on_each_device
+from jaxinfer.runtime.seats import Seats, table_widths
+from jaxinfer.runtime.step_rows import pack_batch
+from pallas_kernels.backend import SEGMENT
+from pallas_kernels.context import ROUND_STATES
+from pallas_kernels.hopper import Hopper
+
+MODELS = {"8B": "llama-3.1-8b", "70B": "shapes/llama-3.1-70b"}
+LINK_BYTES_PER_S, COLLECTIVE_S = 360e9, 8e-6  # assumed: 80% of NVLink 4 one way, and a small all-gather
+MEMORY_BYTES_PER_S, FLOPS, LAYER_S = 3e12, 660e12, 24e-6  # these fit one H100's measured steps
+
+
+class Collective(NamedTuple):
+    name: str
+    dtype: str
+    received: int  # bytes, by each device
+
+
+class Lowering(Programs):
+    """Lowers each program for CUDA, keeps its module, and returns shapes in place of results."""
+
+    def __init__(self, mesh: jax.sharding.Mesh) -> None:
+        super().__init__(mesh, "", Stats())
+        self.calls: list[Any] = []
+        self._lowered: dict[Key, Any] = {}
+
+    def run(
+        self, key: Key, function: Callable[..., Any], *args: Any, donate: Any = (), out: Any = WHOLE
+    ) -> Any:
+        if key not in self._lowered:
+            program = jax.jit(
+                on_each_device(function, self.mesh, args, out), out_shardings=jax.tree.map(self.sharding, out)
+            )
+            self._lowered[key] = program.trace(*args).lower(lowering_platforms=("cuda",))
+        self.calls.append(self._lowered[key].compiler_ir())
+        return self._lowered[key].out_info
+
+
+def lower_step(config: ModelConfig, tensor: int, context: int, rows: int, decode_only: bool) -> list[Any]:
+    """The MLIR modules that one step runs, from the embedding to the logits."""
+    options = EngineOptions(
+        tensor_parallel_size=tensor, decode_context_parallel_size=context, num_gpu_blocks_override=4096
+    )
+    backend, dtype, programs = Hopper(132), jnp.dtype("bfloat16"), Lowering(open_mesh(options, config))
+    layout = plan_layout(options, config, dtype, backend, on_cpu=False, memory=2**50)
+    model = Decoder(config, Build(dtype, context_for(backend, layout), tensor), layout, programs)
+    for name, (shape, kind, shards) in model.parts.slots().items():
+        sharding = programs.sharding(P(TENSOR_AXIS) if shards > 1 else WHOLE)
+        whole: Any = jax.ShapeDtypeStruct((shape[0] * shards, *shape[1:]), kind, sharding=sharding)
+        model.weights.arrays[name] = whole
+    seats = Seats(*(programs.zeros((layout.table_rows, n)) for n in table_widths(layout, config.vocab_size)))
+    memory, batch = model.allocate(), pack_batch([], 0, layout.span_capacity(rows, decode_only))
+    programs.calls.clear()
+    model.run(programs.run, memory, seats, programs.upload(batch), (rows, decode_only))
+    model.logits(programs.run, memory, [], rows if decode_only else 8, config.vocab_size)
+    return programs.calls
+
+
+def collectives(module: Any) -> Iterator[Collective]:
+    """One for each call, and one for a loop's body however often that runs."""
+    functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
+
+    def size(value: Any) -> int:
+        return math.prod(value.type.shape) * value.type.element_type.width // 8
+
+    def walk(op: Any) -> Iterator[Collective]:
+        name = op.operation.name
+        if name == "func.call":
+            yield from walk(functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value])
+        elif "replica_groups" in op.attributes or "source_target_pairs" in op.attributes:
+            sent, gathered = op.operands[0], op.results[0]
+            yield Collective(name, str(sent.type.element_type), size(gathered) - size(sent))
+        for inner in (inner for region in op.regions for block in region for inner in block):
+            yield from walk(inner)
+
+    return walk(functions["main"])
+
+
+def table_row(config: ModelConfig, tensor: int, context: int, requests: int, length: int) -> str:
+    """With no requests, the step is a prefill of `length` tokens."""
+    rows, dtype = max(requests, 8) if requests else length, np.dtype(jnp.bfloat16)
+    found = [
+        c for call in lower_step(config, tensor, context, rows, bool(requests)) for c in collectives(call)
+    ]
+    if context > 1:  # they all stand in the loop over rounds
+        found *= -(-length // (SEGMENT * context * max(1, ROUND_STATES // rows)))
+    received = sum(collective.received for collective in found)
+    exchange = len(found) * COLLECTIVE_S + received / LINK_BYTES_PER_S
+    vocabulary = config.vocab_size * config.hidden_size * dtype.itemsize
+    weights = weight_bytes(config, dtype) - vocabulary  # the embedding is not read
+    if requests:
+        read = weights + requests * length * token_bytes(config, dtype) / context
+        work = read / tensor / MEMORY_BYTES_PER_S + config.num_layers * LAYER_S
+    else:
+        work = (weights - vocabulary) * rows / tensor / FLOPS
+    return f"{len(found)} | {received / 1e6:,.1f} | {exchange * 1e3:.1f} | {(work + exchange) * 1e3:.1f}"
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
+    print(
+        "| Model | Split | Step | All-gathers | MB into each GPU | Their ms | Step, ms |\n"
+        + "| --- " * 7
+        + "|"
+    )
+    for name, folder in MODELS.items():
+        config = open_checkpoint(Path(__file__).parent / folder).config
+        for gpus in (2, 4, 8):
+            for step, requests, length in (
+                ("1 x 1k", 1, 1024),
+                ("64 x 1k", 64, 1024),
+                ("prefill 8k", 0, 8192),
+            ):
+                print(f"| {name} | tensor {gpus} | {step} | {table_row(config, gpus, 1, requests, length)} |")
+        for gpus in (2, 4, 8) if name == "8B" else ():  # each context rank holds all the weights
+            print(f"| {name} | context {gpus} | 1 x 128k | {table_row(config, 1, gpus, 1, 131072)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Two processes with two CPU devices each, on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import jax
+import pytest
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares with CPU processes")
+
+
+@contextmanager
+def two_processes(model, fate):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tests.parallel.scenario", model, str(port)]
+    options = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "2"}}
+    processes = [subprocess.Popen([*command, str(index), fate], **options) for index in range(2)]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_two_processes_give_one_devices_bits_and_refuse_to_diverge(tiny_model, one_device):
+    with two_processes(tiny_model, "finish") as processes:
+        for process in processes:
+            report = json.loads(process.communicate(timeout=900)[0].splitlines()[-1])
+            assert "Process 1 has other requests or seeds than process 0" in report["refusal"]
+            assert report["results"] == one_device[1]
+
+
+@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_when_a_process_dies_the_other_ends_with_an_error(tiny_model, victim):
+    with two_processes(tiny_model, "loop") as processes:
+        assert all("running\n" in iter(process.stdout.readline, "") for process in processes)
+        processes[victim].kill()
+        assert processes[1 - victim].wait(timeout=300) != 0
