@@ -1,5 +1,6 @@
 """The command: a row for each disturbance, and an exit status of 0 only if all occurred and no bit moved."""
 
+import os
 from collections.abc import Sequence
 
 from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
@@ -12,13 +13,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_engine_flags(parser)
     args = parser.parse_args(argv)
     options = engine_options(args)
-    from jaxinfer.verify.disturbances import Row, check_contract
+    from jaxinfer.verify.disturbances import check_contract
+    from jaxinfer.verify.subject import Row
 
     rows: list[Row] = []
     for row in check_contract(args.model, options):
         if not rows:
             print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence")
         verdicts = f"{'yes' if row.occurred else 'NO':10}{'MOVED' if row.difference else 'same':8}"
+        if row.occurred is None:
+            verdicts = f"{'skipped':18}"
         print(f"{row.disturbance:70}{verdicts}{row.evidence}", flush=True)
         if row.difference:
             print(f"    first at {row.difference}")
@@ -26,12 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if any(row.difference for row in rows):
         print("FAILED: the contract does not hold here.")
         return 1
-    if not all(row.occurred for row in rows):
+    if any(row.occurred is False for row in rows):
         print("NOT PROVEN: these options rule a disturbance out. Use the default batch and pool sizes.")
         return 1
-    print("PASSED: every disturbance occurred, and no bit moved.")
+    skipped = sum(row.occurred is None for row in rows)
+    but = f" but the {skipped} skipped" if skipped else ""
+    print(f"PASSED: every disturbance{but} occurred, and no bit moved.")
     return 0
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for the parallel rows; JAX is not imported yet
     run_command(main)

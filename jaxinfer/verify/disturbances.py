@@ -5,62 +5,27 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import psutil
 
-from jaxinfer.engine.stats import Stats
-from jaxinfer.llm import LLM
+from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.verify.parallelism import check_parallelism
+from jaxinfer.verify.subject import Row, Subject, Trial
 from jaxinfer.verify.traffic import (
     NEW_TOKENS,
     Results,
     Traffic,
     bits,
     first_difference,
-    make_traffic,
-    results_of,
+    guessable_traffic,
 )
 
-
-class Row(NamedTuple):
-    disturbance: str
-    occurred: bool
-    evidence: str
-    difference: str | None
-
-
-class Trial(NamedTuple):
-    results: Results
-    stats: Stats  # of this trial alone
-
-
-class Subject:
-    """An engine whose scheduler can be given tighter limits, which needs no loading and no compiling."""
-
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
-        self.llm = LLM(model, **options)
-        self._core = self.llm._core
-        self.layout, self.vocab_size = self._core.layout, self._core.config.vocab_size
-
-    def traffic(self) -> Traffic:
-        return make_traffic(self.vocab_size, self.layout.max_length, min(3, self.layout.max_logprobs))
-
-    def restart(self, *, overlap: bool = True, **limits: Any) -> None:
-        self._core.restart(replace(self.layout.limits, **limits))
-        self._core.engine.overlap = overlap
-
-    def generate(self, traffic: Traffic) -> Trial:
-        before = self.llm.stats
-        results = results_of(self.llm.generate(*traffic, use_tqdm=False))
-        counts = {name: value - getattr(before, name) for name, value in vars(self.llm.stats).items()}
-        return Trial(results, Stats(**counts))
-
-    def run(self, traffic: Traffic, **settings: Any) -> Trial:
-        self.restart(**settings)
-        return self.generate(traffic)
+# The drafter for a model that comes with none.
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+_NGRAM |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
 def _buckets(trial: Trial) -> str:
@@ -74,7 +39,7 @@ def _buckets(trial: Trial) -> str:
 def _alone(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     trial = subject.run(traffic, seats=1)
     occurred = trial.stats.steps_by_bucket.keys() != base.stats.steps_by_bucket.keys()
-    return Row("each request alone", occurred, _buckets(trial), first_difference(base.results, trial.results))
+    return Row("each request alone", occurred, _buckets(trial), base.difference(trial))
 
 
 def _among_strangers(subject: Subject, traffic: Traffic, base: Trial) -> Row:
@@ -96,7 +61,7 @@ def _among_strangers(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 def _small_chunks(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     trial = subject.run(traffic, step_rows=min(53, max(1, subject.layout.limits.step_rows // 2)))
     evidence = f"{trial.stats.steps} steps instead of {base.stats.steps}"
-    difference = first_difference(base.results, trial.results)
+    difference = base.difference(trial)
     return Row("small prefill chunks", trial.stats.steps > base.stats.steps, evidence, difference)
 
 
@@ -136,7 +101,7 @@ def _preempted(subject: Subject, traffic: Traffic, base: Trial) -> Row:
         "a pool that preempts",
         count > 0,
         f"{count} preemptions",
-        first_difference(base.results, trial.results),
+        base.difference(trial),
     )
 
 
@@ -148,8 +113,20 @@ def _cached(subject: Subject, traffic: Traffic, base: Trial) -> Row:
         "a warm prefix cache",
         count > 0,
         f"{count} tokens cached",
-        first_difference(base.results, trial.results),
+        base.difference(trial),
     )
+
+
+def _imported(subject: Subject, traffic: Traffic, base: Trial) -> Row:
+    subject.restart()
+    sent = [subject.llm.export_kv(prompt).to_bytes() for prompt in traffic.prompts]
+    subject.restart(prefix_caching=True)
+    for data in reversed(sent):  # so that each prompt gets other pages than it left
+        subject.llm.import_kv(KVBundle.from_bytes(data))
+    trial = subject.generate(traffic)
+    count = trial.stats.cached_tokens - base.stats.cached_tokens
+    difference = base.difference(trial)
+    return Row("prompts' KV exported and imported", count > 0, f"{count} imported tokens used", difference)
 
 
 SCHEDULES: tuple[Callable[[Subject, Traffic, Trial], Row], ...] = (
@@ -159,10 +136,11 @@ SCHEDULES: tuple[Callable[[Subject, Traffic, Trial], Row], ...] = (
     _scored,
     _preempted,
     _cached,
+    _imported,
 )
 
 
-def _in_new_process(model: str, options: dict[str, Any]) -> tuple[str, Results, str]:
+def _in_new_process(model: str, options: dict[str, Any]) -> tuple[Trial, str]:
     process = psutil.Process()
     if hasattr(process, "cpu_affinity"):
         process.cpu_affinity(process.cpu_affinity()[::2])
@@ -175,43 +153,62 @@ def _in_new_process(model: str, options: dict[str, Any]) -> tuple[str, Results, 
         jax.config.update(name, value)
     os.environ["JAXINFER_CACHE_DIR"] = ""
     subject = Subject(model, options)
-    results = subject.run(subject.traffic()).results
-    return (
-        subject.llm.fingerprint,
-        results,
-        f"pid {process.pid}, {subject.llm.stats.compilations} programs compiled",
+    trial = subject.run(subject.traffic())
+    return trial, f"pid {process.pid}, {subject.llm.stats.compilations} programs compiled"
+
+
+def _speculation(first: Trial, second: Trial) -> Row:
+    """One of the two trials had a drafter."""
+    drafted = first.stats.drafted_tokens + second.stats.drafted_tokens
+    accepted = first.stats.accepted_tokens + second.stats.accepted_tokens
+    return Row(
+        "speculation switched off" if first.stats.drafted_tokens else "speculation switched on",
+        0 < accepted < drafted,
+        f"{accepted} drafts accepted, {drafted - accepted} rejected",
+        first.difference(second),
     )
 
 
 def check_contract(model: str, options: dict[str, Any]) -> Iterator[Row]:
+    """Only one engine is loaded at a time."""
+    if drafter := options.get("speculative_config"):
+        # An adaptive drafter might sit the whole check out.
+        options = options | {"speculative_config": {**drafter, "adaptive": False}}
+
     # First, while this process holds none of the device's memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        their_fingerprint, their_results, evidence = child.submit(_in_new_process, model, options).result()
+        theirs, evidence = child.submit(_in_new_process, model, options).result()
 
     subject = Subject(model, options)
-    fingerprint, traffic, layout = subject.llm.fingerprint, subject.traffic(), subject.layout
+    traffic, layout, kv_heads = subject.traffic(), subject.layout, subject.core.config.num_kv_heads
     base = subject.run(traffic)
-
-    def compared(other_fingerprint: str, results: Results) -> str | None:
-        if other_fingerprint != fingerprint:
-            return f"the fingerprint {fingerprint} became {other_fingerprint}"
-        return first_difference(base.results, results)
-
     name = "a new process, fewer cores, no compile cache, other JAX settings"
-    yield Row(name, True, evidence, compared(their_fingerprint, their_results))
+    yield Row(name, True, evidence, base.difference(theirs))
     for disturb in SCHEDULES:
         yield disturb(subject, traffic, base)
 
+    guessable = guessable_traffic(subject.vocab_size, min(3, layout.max_logprobs))
+    mixed = Traffic(traffic.prompts + guessable.prompts, traffic.params + guessable.params)
+    as_given = subject.run(mixed)
+    del subject
+    subject = Subject(model, options | {"speculative_config": None if drafter else _NGRAM})
+    # With few requests at once, the drafts fit in buckets that are compiled already.
+    yield _speculation(as_given, subject.run(mixed, seats=min(4, layout.limits.seats)))
+
     del subject
     block_size, length = 32 if layout.limits.page_size == 16 else 16, len(traffic.prompts[0]) + NEW_TOKENS
-    sizes = {
+    small = options | {
         "block_size": block_size,
         "max_model_len": length,
         "max_num_seqs": 3,
         "max_num_batched_tokens": 64,
+        "num_gpu_blocks_override": 2 * length // block_size,
     }
-    subject = Subject(model, options | sizes | {"num_gpu_blocks_override": 2 * length // block_size})
-    results = subject.run(traffic, overlap=False).results
+    subject = Subject(model, small)
+    difference = base.difference(subject.run(traffic, overlap=False))
     evidence = f"block_size {layout.limits.page_size} became {subject.layout.limits.page_size}"
     name = "another block_size, pool, max_model_len and max_num_seqs, no overlap"
-    yield Row(name, subject.layout != layout, evidence, compared(subject.llm.fingerprint, results))
+    yield Row(name, subject.layout != layout, evidence, difference)
+
+    del subject
+    yield from check_parallelism(model, small, kv_heads, traffic, base)

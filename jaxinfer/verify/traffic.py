@@ -44,6 +44,25 @@ def make_traffic(vocab_size: int, max_length: int, logprobs: int) -> Traffic:
     )
 
 
+def guessable_traffic(vocab_size: int, logprobs: int) -> Traffic:
+    """Requests on which any drafter, with any model, is sometimes right and sometimes wrong."""
+    rng = random.Random(2)
+    few = rng.sample(range(vocab_size), min(3, vocab_size))
+    plan: list[dict[str, Any]] = [
+        # Among a few tokens, a lookup is often right.
+        {"temperature": 0, "allowed_token_ids": few, "frequency_penalty": 2.0},
+        {"temperature": 2.0, "allowed_token_ids": few, "presence_penalty": 0.5},
+        # So is a model when the noise that it shares with the target decides.
+        {"temperature": 2.0},
+        {"temperature": 2.0, "repetition_penalty": 1.1},
+    ]
+    common: dict[str, Any] = {"max_tokens": 2 * NEW_TOKENS, "logprobs": logprobs, "ignore_eos": True}
+    return Traffic(
+        [rng.choices(few, k=20) for _ in plan],
+        [SamplingParams(**common | options, seed=i) for i, options in enumerate(plan)],
+    )
+
+
 def bits(value: float) -> str:
     return struct.pack(">f", value).hex()
 

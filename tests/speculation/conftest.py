@@ -36,7 +36,7 @@ def drafters(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def subject_for(tiny_model, drafters):
     """Each method's engine, or a plain one for None, loaded once and handed out with an empty cache."""
-    from jaxinfer.verify.disturbances import Subject
+    from jaxinfer.verify.subject import Subject
 
     @functools.cache
     def load(method):
