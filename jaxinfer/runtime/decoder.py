@@ -1,7 +1,7 @@
 """One decoder on the devices, the model or a draft model: its weights, its buffers and its programs."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.llama import attention_heads
 from jaxinfer.models.rope import rope_table
-from jaxinfer.runtime.forward import Forward, States
+from jaxinfer.runtime.forward import Arrays, Forward, States
 from jaxinfer.runtime.layout import Layout
-from jaxinfer.runtime.programs import Programs, Run
+from jaxinfer.runtime.programs import Key, Programs, Run
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.runtime.weights import Weights
@@ -47,6 +47,11 @@ class Pass(NamedTuple):
 def signature(*constants: object) -> str:
     """Stands in a program's key for what its function closes over."""
     return hashlib.sha256(repr(constants).encode()).hexdigest()
+
+
+def _inline(key: Key, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """A `Run` inside a larger program."""
+    return function(*args)
 
 
 def cache_spec(build: Build) -> P:
@@ -100,47 +105,62 @@ class Decoder:
         taps: Sequence[int] = (),
     ) -> Pass:
         """`bucket` is the rows, and whether all of them decode. `taps` are layers whose input is wanted."""
-        forward, parts, (rows, decode_only), key = (
-            self._forward,
-            self.parts,
-            bucket,
-            (self.signature, *bucket),
-        )
+        parts, select = self.parts, self.weights.select
+        weights = [select(slots) for slots in (parts.embedding_slots, *parts.layer_slots, parts.norm_slots)]
+        args = seats.computed, memory.caches, memory.states, *seats[1:3], weights, memory.rope, batch
+        chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps)
+        if self.build.backend.name == "hopper" and bucket[1]:
+            # As one program, the buffers that its kernels read keep their addresses from step to step.
+            # Otherwise XLA would spend longer on updating the CUDA graph than the GPU on running it.
+            key, out = ("step", self.signature, *bucket, advance, *taps), (P(), cache_spec(self.build), P())
+            results = run(key, partial(chain, _inline), *args, donate=(0, 1, 2), out=out)
+        else:
+            results = chain(run, *args)
+        computed, memory.caches, (memory.states, *rest) = results
+        return Pass(seats._replace(computed=computed), *rest)
+
+    def _chain(
+        self,
+        run: Run,
+        computed: jax.Array,
+        caches: Arrays,
+        states: States,
+        tokens: jax.Array,
+        pages: jax.Array,
+        weights: Sequence[Arrays],
+        rope: jax.Array,
+        batch: jax.Array,
+        *,
+        bucket: tuple[int, bool],
+        advance: bool,
+        taps: Sequence[int],
+    ) -> tuple[jax.Array, list[jax.Array], tuple[Any, ...]]:
+        forward, (embedding, *layers, norm), (rows, decode_only) = self._forward, weights, bucket
         computed, x, residual, context, targets, fed = run(
-            ("begin", *key, advance),
+            ("begin", self.signature, *bucket, advance),
             partial(forward.begin, rows=rows, decode_only=decode_only, advance=advance),
-            *seats[:3],
-            self.weights.select(parts.embedding_slots),
-            memory.rope,
-            batch,
+            *(computed, tokens, pages, embedding, rope, batch),
             donate=(0,),
         )
 
         # All groups of layers tap the same places, so that they share one program.
-        depth, caches, tapped = self._layers_per_program(decode_only), [], {}
+        depth, updated, entered = self._layers_per_program(decode_only), [], {}
         places = tuple(sorted({tap % depth for tap in taps}))
-        for start in range(0, self.config.num_layers, depth):
+        for start in range(0, len(layers), depth):
             group = slice(start, start + depth)
-            weights, kinds = (
-                list(map(self.weights.select, parts.layer_slots[group])),
-                self.config.layers[group],
-            )
-            updated, x, residual, entering = run(
-                ("layers", *key, self._kind_numbers[group], places),
-                partial(forward.layers, kinds=kinds, taps=places),
-                *(memory.caches[group], x, residual, weights, seats.pages, context),
+            own_caches, x, residual, entering = run(
+                ("layers", self.signature, *bucket, self._kind_numbers[group], places),
+                partial(forward.layers, kinds=self.config.layers[group], taps=places),
+                *(caches[group], x, residual, layers[group], pages, context),
                 donate=(0, 1, 2),
                 out=(cache_spec(self.build), P(), P(), P()),
             )
-            caches += updated
-            tapped |= {
-                start + at: state for at, state in zip(places, entering, strict=True) if start + at in taps
-            }
-        memory.caches = caches
+            updated += own_caches
+            entered |= {start + at: x for at, x in zip(places, entering, strict=True) if start + at in taps}
 
-        args = memory.states, x, residual, self.weights.select(parts.norm_slots), context.live, targets
-        memory.states = run(("finish", self.signature, rows), forward.finish, *args, donate=(0,))
-        return Pass(seats._replace(computed=computed), targets, fed, [tapped[tap] for tap in taps])
+        args = states, x, residual, norm, context.live, targets
+        states = run(("finish", self.signature, rows), forward.finish, *args, donate=(0,))
+        return computed, updated, (states, targets, fed, [entered[tap] for tap in taps])
 
     def logits(
         self, run: Run, memory: Memory, rows: list[int], size: int, width: int
@@ -153,5 +173,5 @@ class Decoder:
     def _layers_per_program(self, decode_only: bool) -> int:
         """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""
         layers, hopper = self.config.num_layers, self.build.backend.name == "hopper"
-        dispatches = 1 if hopper and decode_only else FEW_DISPATCHES if hopper or decode_only else layers
+        dispatches = FEW_DISPATCHES if hopper or decode_only else layers
         return min(n for n in range(1, layers + 1) if layers % n == 0 and layers // n <= dispatches)
