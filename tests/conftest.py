@@ -6,6 +6,8 @@ import pytest
 
 # Test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# As in an engine that starts JAX itself.
+os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 

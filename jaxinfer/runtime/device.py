@@ -23,19 +23,22 @@ logger = logging.getLogger("jaxinfer")
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_FRACTION = 0.75
+_ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 
 
 def open_device(memory_share: float) -> jax.Device:
-    """JAX's default device. If this starts its GPU backend, the memory limit is raised to our share."""
-    ours_to_set = memory_share > _JAX_DEFAULT_FRACTION and not any(map(os.getenv, _FRACTION_VARIABLES))
-    if ours_to_set:
-        os.environ[_FRACTION_VARIABLES[0]] = str(memory_share)
+    """JAX's default device. If this starts its GPU backend, it makes the settings that the user has not."""
+    # Launching from a thread of XLA's halves the host's time for a step, which bounds 8-bit decoding.
+    settings = {} if _ASYNC_DISPATCH in os.environ else {_ASYNC_DISPATCH: "1"}
+    if memory_share > _JAX_DEFAULT_FRACTION and not any(map(os.getenv, _FRACTION_VARIABLES)):
+        settings[_FRACTION_VARIABLES[0]] = str(memory_share)
+    os.environ.update(settings)
     try:
         default = jax.config.jax_default_device  # type: ignore[attr-defined]
         return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     finally:
-        if ours_to_set:
-            del os.environ[_FRACTION_VARIABLES[0]]
+        for name in settings:
+            del os.environ[name]
 
 
 def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:

@@ -17,7 +17,7 @@ from jaxinfer.runtime.programs import Programs
 from pallas_kernels.context import CONTEXT_AXIS
 
 SLICE = 256  # positions that one program moves: a multiple of BLOCK and of every page size
-UPLOAD_BYTES = 3 * 2**26  # in flight at once, within the spare memory that the layout keeps
+UPLOAD_BYTES = 3 * 2**27  # in flight at once, within the spare memory that the layout keeps
 
 
 def _regroup(kv: jax.Array, size: int) -> jax.Array:
@@ -66,7 +66,7 @@ class KVPages:
     def write(self, kv: np.ndarray, first: int, pages: Sequence[int]) -> None:
         """Fills `pages` from the blocks `kv`, starting with their page number `first`."""
         step, blocks = self.slice_pages, SLICE // BLOCK
-        ahead = min(8, max(1, UPLOAD_BYTES // (blocks * kv[0].nbytes)))
+        ahead = min(12, max(1, UPLOAD_BYTES // (blocks * kv[0].nbytes)))
 
         def upload(start: int) -> jax.Array:
             part = bits_of(kv[start // step * blocks :][:blocks])

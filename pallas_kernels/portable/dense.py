@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from numpy._core._multiarray_umath import __cpu_features__
 
 from pallas_kernels.backend import Projection
 from pallas_kernels.quantize import Quantized, Rows, unfused
@@ -13,6 +14,8 @@ from pallas_kernels.quantize import Quantized, Rows, unfused
 ROW_TILE = 64
 STABLE_WIDTH = 32  # on a CPU, columns past the last multiple of this are summed in an order that varies
 PANEL = 32  # the width that XLA's CPU kernels read without repacking
+# CPUs with AVX512-FP16 have AMX too. XLA uses it for bfloat16 unless the rows are few, and it sums otherwise.
+LEAST_BFLOAT16_ROWS = 16 if __cpu_features__.get("AVX512FP16") else 1
 
 
 def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -51,6 +54,9 @@ def project(x: Rows, projection: Projection) -> jax.Array:
 
 
 def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
+    if x.dtype == jnp.bfloat16 and len(x) < LEAST_BFLOAT16_ROWS:
+        padded = jnp.pad(x, [(0, LEAST_BFLOAT16_ROWS - len(x)), (0, 0)])
+        return lax.optimization_barrier(_times(padded, weight))[: len(x)]  # or XLA may slice first
     if weight.ndim == 2:
         return matmul(x, weight)
     copies = jnp.broadcast_to(x, (len(weight), *x.shape))

@@ -12,7 +12,7 @@ LONG = random_ids(0, 1100)  # three segments
 
 def sharded_llm(model, tensor=1, context=1, **options):
     """A context rank's pool is too small for the long prompt."""
-    sizes = {"max_model_len": 1140, "max_num_seqs": 4, "max_num_batched_tokens": 128}
+    sizes = {"max_model_len": 1140, "max_num_seqs": 4, "max_num_batched_tokens": 16}
     sizes["num_gpu_blocks_override"] = 72 if context == 1 else 40
     sizes |= {"tensor_parallel_size": tensor, "decode_context_parallel_size": context}
     return small_llm(model, **sizes | options)

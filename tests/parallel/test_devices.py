@@ -52,6 +52,7 @@ def test_8_bit_weights_and_drafts_on_chosen_devices(tiny_model, tmp_path):
         (4, 1, {"model_type": "qwen3", "num_attention_heads": 8, "num_key_value_heads": 4}, {}),
         (8, 1, {"num_attention_heads": 8, "num_key_value_heads": 8, "tie_word_embeddings": True}, {}),
         (1, 3, {"model_type": "mistral", "sliding_window": 300}, {"quantization": "fp8"}),
+        (1, 2, {}, {"max_num_batched_tokens": 128, "dtype": "float32"}),
     ],
 )
 def test_other_families_and_widths(tmp_path, tensor, context, config, options):
@@ -60,7 +61,7 @@ def test_other_families_and_widths(tmp_path, tensor, context, config, options):
 
 
 def test_kv_moves_between_meshes_and_warm_up_leaves_it_alone(tiny_model, one_device):
-    alone, llm = one_device[0], sharded_llm(tiny_model, 1, 3, max_num_batched_tokens=16)
+    alone, llm = one_device[0], sharded_llm(tiny_model, 1, 3)
     llm.import_kv(alone.export_kv(LONG))
     before = [bytes(jax.device_get(cache)) for cache in llm._core.runner.caches]
     llm.warm_up()
