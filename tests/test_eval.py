@@ -200,7 +200,7 @@ def test_chat_templates(variant, monkeypatch):
     [
         ({"pretrained": None}, "pretrained=NAME"),
         ({"lora_local_path": "adapter"}, "lora_local_path"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 3}, "tensor_parallel_size"),
         ({"data_parallel_size": 2}, "data_parallel_size"),
         ({"quantization": "awq"}, "quantization"),
         ({"dtype": "float16"}, "dtype must be"),

@@ -92,7 +92,7 @@ def test_vllms_spellings_are_taken_and_values_stay_text():
         ("--prompt a --output out", "--output does not"),
         ("--prompt a --top-p 2", "top_p must be"),
         ("--prompt a --dtype int4", "dtype must be"),
-        ("--prompt a --tensor-parallel-size 2", "tensor_parallel_size=2"),
+        ("--prompt a --tensor-parallel-size 3", "tensor_parallel_size=3"),
         ("--prompt=", "is empty"),
         ("--input in.jsonl", "needs --output"),
     ],

@@ -189,7 +189,7 @@ def test_one_bad_request_runs_none_and_harms_nothing(llm, prompt, options, messa
     ("options", "message"),
     [
         ({"max_num_seq": 1}, "Did you mean 'max_num_seqs'"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size"),
+        ({"tensor_parallel_size": 3}, "tensor_parallel_size"),
         ({"quantization": "awq"}, "quantization='awq'"),
         ({"hf_token": "secret"}, r"hf_token=\.\.\."),
         ({"dtype": "float16"}, "dtype must be one of auto, bfloat16, float32"),

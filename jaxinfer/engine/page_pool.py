@@ -21,7 +21,7 @@ def extend_hashes(
 
 
 class PagePool:
-    """Page p is on rank `p % ranks`. A sequence takes `run` pages from each rank in turn, from any rank on."""
+    """Page p is on rank `p % ranks`. A sequence takes `run` pages from each rank in turn, starting at any."""
 
     def __init__(self, size: int, ranks: int = 1, run: int = 1) -> None:
         self.holders, self._ranks, self._run = [0] * size, ranks, run

@@ -58,8 +58,9 @@ def assemble(
     )
     layout = plan_layout(options, config, dtype, backend, on_cpu, memory, drafts, draft_config)
     logger.info(
-        f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, with "
-        f"{layout.limits.pages} KV blocks of {layout.limits.page_size} tokens and max_model_len={layout.max_length}"
+        f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, "
+        f"with {layout.limits.pages} KV blocks of {layout.limits.page_size} tokens "
+        f"and max_model_len={layout.max_length}"
     )
 
     programs = Programs(mesh, repr((dtype, backend)), stats)

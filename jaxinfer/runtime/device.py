@@ -47,7 +47,7 @@ def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:
     if tensor not in sizes:
         raise ValueError(
             f"tensor_parallel_size={tensor} does not divide the model's {config.num_kv_heads} KV heads. "
-            f"Use {_either(sizes)}. For more devices, add decode_context_parallel_size, which can be any size."
+            f"Use {_either(sizes)}. For more devices, add a decode_context_parallel_size of any size."
         )
     default, count = open_device(options.gpu_memory_utilization), tensor * context
     asked = f"tensor_parallel_size={tensor} with decode_context_parallel_size={context}"
@@ -59,12 +59,11 @@ def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:
                 f"{asked} takes {count} different devices of one kind, not {devices}. Change either."
             )
     elif count > len(everyone):
+        possible = _either([size for size in sizes if size <= len(everyone)])
+        hint = " To split a CPU, set JAX_NUM_CPU_DEVICES." if default.platform == "cpu" else ""
         raise ValueError(
             f"{asked} takes {count} devices, and JAX has {len(everyone)}. Use a tensor_parallel_size of "
-            f"{_either([size for size in sizes if size <= len(everyone)])}, and keep the product of the two sizes "
-            f"at or under {len(everyone)}."
-            + " To split a CPU, set JAX_NUM_CPU_DEVICES."
-            * (default.platform == "cpu")
+            f"{possible}, and keep the product of the two sizes at or under {len(everyone)}.{hint}"
         )
     else:
         devices = [default] if count == 1 else (local if count <= len(local) else everyone)[:count]

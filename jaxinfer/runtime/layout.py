@@ -139,8 +139,9 @@ def plan_layout(
     room = (memory - weights - working_bytes) // page_bytes
     more_memory = "Free some memory" if on_cpu else "Raise gpu_memory_utilization"
     if room < 1:
+        kind = "quantised" if config.schemes() else dtype
         raise ValueError(
-            f"The model does not fit: it needs {_gigabytes(weights)} for {'quantised' if config.schemes() else dtype} weights and "
+            f"The model does not fit: it needs {_gigabytes(weights)} for {kind} weights and "
             f"{_gigabytes(working_bytes)} to work in, and {_gigabytes(memory)} is available. "
             f"{more_memory}, lower max_num_batched_tokens, or use a smaller model."
         )

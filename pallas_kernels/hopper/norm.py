@@ -1,4 +1,4 @@
-"""The residual add, RMSNorm and quantising. A block takes one row, so its sum's order follows the width alone."""
+"""The residual add, RMSNorm and quantising. A block takes one row, so the width alone orders its sum."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -99,6 +99,9 @@ def _table() -> dict[str, list[int]]:
 
 
 def tiles_for(problem: Problem, sms: int) -> Tiles:
-    if problem.name in _table():
-        return Tiles(*_table()[problem.name])
+    """The table's entry, else that of more or fewer rows with the same bottleneck, else the best estimate."""
+    alike = 8 if problem.rows <= WGMMA_ROWS else 8192 if problem.rows >= 2048 else problem.rows
+    for name in (problem.name, replace(problem, rows=alike).name):
+        if name in _table():
+            return Tiles(*_table()[name])
     return min(candidates(problem), key=lambda tiles: estimated_cycles(problem, tiles, sms))

@@ -23,7 +23,7 @@ def results(llm):
     sampled = params(temperature=0.9, top_p=0.9, seed=3, repetition_penalty=1.2, max_tokens=24)
     # A decode rides along with extends and fresh chunks.
     mixed = generate(llm, [[7], LONG, [1, 2, 3]], [sampled, params(), params()])
-    hit = generate(llm, [LONG[:1030] + [5, 6]], params(max_tokens=4))
+    hit = generate(llm, [[*LONG[:1030], 5, 6]], params(max_tokens=4))
     assert hit[0].num_cached_tokens == 1024
     crossing = generate(llm, [LONG[:505], LONG[:1020]], sampled)  # each decodes into a new segment
 

@@ -60,7 +60,10 @@ def test_the_share_is_of_the_card_and_capped_by_what_jax_has_free(monkeypatch, i
         client=SimpleNamespace(platform_version="cuda 13000"),
         memory_stats=lambda: {"bytes_limit": 60 * GB, "bytes_in_use": in_use * GB},
     )
-    assert devices.usable_bytes(card, 0.5) == expected * GB
+    assert (
+        devices.usable_bytes(SimpleNamespace(local_devices=[card], is_multi_process=False), 0.5)
+        == expected * GB
+    )
 
 
 @pytest.mark.parametrize(
