@@ -154,6 +154,16 @@ def test_layers_with_one_input_share_the_largest_static_scale(calibrated):
     assert llm.fingerprint != before
 
 
+def test_the_option_may_only_name_what_a_quantised_checkpoint_is(tiny_model, calibrated):
+    same = {
+        small_llm(calibrated, quantization=kind).fingerprint for kind in (None, "fp8", "compressed-tensors")
+    }
+    assert len(same) == 1
+    for model, kind, stored in (calibrated, "int8", "fp8"), (tiny_model, "compressed-tensors", "unquantised"):
+        with pytest.raises(ValueError, match=f"quantization='{kind}'.*which is {stored}"):
+            small_llm(model, quantization=kind)
+
+
 def test_an_update_in_another_scheme_is_refused(llm, tiny_model, calibrated):
     static, dynamic = small_llm(calibrated), small_llm(tiny_model, quantization="fp8")
     floats, quantised = (dict(open_checkpoint(folder).tensors()) for folder in (tiny_model, calibrated))
