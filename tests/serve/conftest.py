@@ -1,14 +1,20 @@
-"""Two shared servers with the sizes of tests.helpers, so that they load the programs of the other tests."""
+"""Two servers and a proxy, which the tests share."""
 
 import json
 
 import pytest
 
-from tests.helpers import SIZES
+from tests.helpers import SIZES, small_llm
 
-# With underscores, as vllm serve takes them.
-ENGINE_FLAGS = [word for name, value in SIZES.items() for word in (f"--{name}", value)]
+# A server compiles every bucket, so it gets few. Its pool is easy to fill.
+SMALL = SIZES | {"max_num_seqs": 8, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}
+ENGINE_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name}", value)]  # with underscores
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+
+
+@pytest.fixture(scope="session")
+def llm(tiny_model):
+    return small_llm(tiny_model, **SMALL)
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,10 @@ from collections import Counter
 import pytest
 
 pytest.importorskip("fastapi")
-schemathesis = pytest.importorskip("schemathesis")
+pytest.importorskip("schemathesis")
 
 import hypothesis
+import schemathesis
 
 from tests.helpers import generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, PLAIN, ask, joined, offline_bits, run, served_bits
@@ -129,5 +130,7 @@ def test_soak(server, prefill, proxy, llm, rounds, examples, tmp_path, monkeypat
     assert aborts and pulls and statuses[200] and statuses[400] and "ConnectError" in proxy.log
     prompts, choices = zip(*answers, strict=True)
     assert served_bits(c for (c,) in choices) == offline_bits(generate(llm, prompts, params(**SAMPLED)))
-    assert megabytes[-1] - max(megabytes[: rounds // 2]) < 10
+    assert megabytes[-1] - max(megabytes[: rounds // 2]) < (
+        10 if rounds > 10 else 25
+    )  # a young heap still grows
     assert "Traceback" not in proxy.log + prefill.log

@@ -54,7 +54,7 @@ def in_this_process(llm, **options):
             engine.shutdown()
 
 
-@pytest.mark.parametrize(("target", "stream"), [("server", False), ("server", True), ("proxy", True)])
+@pytest.mark.parametrize(("target", "stream"), [("server", False), ("server", True), ("shared_proxy", True)])
 def test_a_disconnect_frees_the_pages(request, server, target, stream):
     before = server.metrics()
     with request.getfixturevalue(target).send_raw(**ENDLESS, n=20, stream=stream):
