@@ -125,7 +125,7 @@ class Speculator:
         return min(self._settings.rows, self._scheduler.limits.step_rows)
 
     def _catch_up(self, step: Step) -> bool:
-        """Gives the drafter a step's worth of the tokens that it has not read. Returns whether that was all."""
+        """Gives the drafter a step's worth of the tokens that it has not read. True if that was all."""
         if not self._settings.lags:
             return True
         limits, row = self._scheduler.limits, 0
