@@ -40,14 +40,14 @@ def tokens_of(output):
     return output.prompt_token_ids + output.outputs[0].token_ids
 
 
-def drafts_of(round, sampling, target_ids):
+def drafts_of(round, sampling):
     """What drawing with the target's noise and temperature gives."""
     scores = np.stack(round.logits)
     if sampling.temperature:
         positions = round.position + np.arange(16, dtype=np.int32)[:, None]
         noise = gumbel_noise(np.int32([[sampling.seed]]), np.int32([[0]]), positions, VOCAB)
-        scores = scores / sampling.temperature + np.asarray(noise)[: len(scores), target_ids]
-    return np.asarray(target_ids)[scores.argmax(1)].tolist()
+        scores = scores / sampling.temperature + np.asarray(noise)[: len(scores)]
+    return scores.argmax(1).tolist()
 
 
 def count_accepted(drafts, round, tokens):

@@ -63,18 +63,22 @@ def check(llm, expected):
     return gained
 
 
+def variation(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def by_default(*usual):
+    """For what the methods do alike, the others are variations."""
+    return pytest.mark.parametrize("method", [name if name in usual else variation(name) for name in METHODS])
+
+
 def test_a_mixed_batch_cold_and_then_cached(subject_for, method, expected):
-    llm, plain = subject_for(method).llm, subject_for(None).llm
-    assert llm.fingerprint == plain.fingerprint
-    check(llm, expected)
-    generate(plain, PROMPTS, PARAMS)
+    llm = subject_for(method).llm
+    assert llm.fingerprint == subject_for(None).llm.fingerprint
+    gained = check(llm, expected)
     assert check(llm, expected).cached_tokens > 448
-    hits = [[output.num_cached_tokens for output in generate(one, PROMPTS, PARAMS)] for one in (llm, plain)]
-    assert hits[0] == hits[1]
+    assert ("decode", 16) in gained.steps_by_bucket
 
-
-def test_the_counters_add_up(subject_for, method, expected):
-    gained = check(subject_for(method).llm, expected)
     drafted, accepted = (
         [counter[i] for i in range(3)]
         for counter in (gained.drafted_by_position, gained.accepted_by_position)
@@ -85,13 +89,14 @@ def test_the_counters_add_up(subject_for, method, expected):
     assert gained.generated_tokens == sum(len(sample[0]) for _, samples in expected[0] for sample in samples)
 
 
-@pytest.mark.parametrize("limits", [{"step_rows": 7}, {"seats": 1, "overlap": False}], ids=str)
+@pytest.mark.parametrize("limits", [{"step_rows": 7}, variation({"seats": 1, "overlap": False})], ids=str)
+@by_default("draft_model")
 def test_other_schedules(subject_for, method, expected, limits):
-    usual = check(subject_for(method).llm, expected)
-    assert check(subject_for(method, **limits).llm, expected).steps > usual.steps
+    gained = check(subject_for(method, **limits).llm, expected)
+    assert ("decode", 16) not in gained.steps_by_bucket  # which four requests with three drafts each fill
 
 
-@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("caching", [True, variation(False)])
 def test_preemption(subject_for, method, expected, caching):
     assert check(subject_for(method, pages=35, prefix_caching=caching).llm, expected).preemptions > 0
 
@@ -117,11 +122,13 @@ SLIDE = range(2, 18)
 pytestmark = pytest.mark.filterwarnings("ignore:This call repeats a sampled prompt")
 
 
+@by_default("eagle3")
 def test_max_tokens_inside_a_draft(subject_for, method):
     samples = check_each(subject_for, method, [FEW] * 16, [guessable(method, n, max_tokens=n) for n in SLIDE])
     assert [len(sample.token_ids) for sample in samples] == list(SLIDE)
 
 
+@by_default("draft_model")
 def test_max_model_len_inside_a_draft(subject_for, method):
     rooms = [60, *reversed(SLIDE)]  # the first gives a draft model the time to read the shared pages
     prompts = [(FEW * 200)[: SIZES["max_model_len"] - room] for room in rooms]
@@ -130,6 +137,7 @@ def test_max_model_len_inside_a_draft(subject_for, method):
     assert {sample.finish_reason for sample in samples} == {"length"}
 
 
+@by_default("eagle")
 def test_stops_inside_a_draft(subject_for, method):
     (whole,) = generate(subject_for(None).llm, [FEW], guessable(method, max_tokens=40))
     ids, text = whole.outputs[0].token_ids, whole.outputs[0].text
@@ -140,6 +148,7 @@ def test_stops_inside_a_draft(subject_for, method):
     assert len({len(sample.token_ids) for sample in samples}) > 8
 
 
+@by_default("ngram")
 def test_min_tokens_inside_a_draft(subject_for, method):
     eager = {"logit_bias": {EOS: 100}, "ignore_eos": False, "max_tokens": 30}
     sampling = [guessable(method, n, min_tokens=n, **eager) for n in SLIDE]
@@ -147,6 +156,7 @@ def test_min_tokens_inside_a_draft(subject_for, method):
     assert [sample.token_ids.index(EOS) for sample in samples] == list(SLIDE)
 
 
+@by_default("eagle3")
 def test_kv_from_a_speculating_engine_is_the_plain_engines(subject_for, method):
     llm = subject_for(method).llm
     with drafting(llm):
@@ -158,6 +168,7 @@ def test_kv_from_a_speculating_engine_is_the_plain_engines(subject_for, method):
     assert llm.stats.cached_tokens - cached == 64
 
 
+@by_default("eagle3", "draft_model")
 def test_imported_kv(subject_for, method, expected):
     llm = subject_for(method).llm
     imported = sum(llm.import_kv(subject_for(None).llm.export_kv(PROMPTS[i])) for i in (0, 3, 7))
@@ -165,6 +176,7 @@ def test_imported_kv(subject_for, method, expected):
     assert check(llm, expected).cached_tokens >= 448 + 112
 
 
+@pytest.mark.exhaustive
 def test_sleeping_and_new_weights(subject_for, method, expected, tiny_model):
     llm = subject_for(method).llm
     llm.sleep(level=2)
@@ -178,14 +190,12 @@ FEW_PROGRAMS = {"max_num_seqs": 1}
 MANY_ROWS = {"max_num_seqs": 16, "max_num_batched_tokens": 512}  # more drafts than one slice of logits holds
 
 
-def variation(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 @pytest.mark.parametrize(
     ("method", "options", "keys"),
     [
-        ("eagle3", {"quantization": "int8"}, {}),
+        ("ngram", {"quantization": "int8"}, {"num_speculative_tokens": 1}),
+        variation("eagle", {"quantization": "int8"}, {}),
+        variation("eagle3", {"quantization": "int8"}, {}),
         variation("eagle", {"quantization": "fp8"}, {"num_speculative_tokens": 1}),
         variation("draft_model", {"quantization": "int8", "block_size": 8}, {"num_speculative_tokens": 7}),
         variation("ngram", {"quantization": "fp8"}, {"num_speculative_tokens": 16}),
