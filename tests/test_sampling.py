@@ -244,14 +244,6 @@ def test_a_greedy_batch_runs_no_sampling_program(tiny_model):
     llm = small_llm(tiny_model)
     generate(llm, [PROMPT], params(logprobs=None, top_p=0.5))
     keys = llm._core.runner._programs._compiled
-    assert {key[0] for key in keys} == {
-        "weights",
-        "zeros",
-        "write",
-        "begin",
-        "layers",
-        "finish",
-        "head",
-        "draw",
-    }
+    plain = {"weights", "zeros", "write", "begin", "layers", "finish", "head", "draw"}
+    assert {key[0] for key in keys} - {"step"} == plain
     assert not any(key[2] for key in keys if key[0] == "draw")

@@ -21,6 +21,17 @@ def _windows(width: int) -> list[Any]:
     return [pl.ds(0, width - spare)] + ([pl.ds(width - THREADS, THREADS)] if spare else [])
 
 
+def _load(ref: Ref, *row: jax.Array) -> list[jax.Array]:
+    def load(window: Any) -> jax.Array:
+        values, share = ref[*row, window], window.size // THREADS
+        if share % 4 == 0:
+            return values
+        # Left alone, a thread may get vectors of three, which cannot be converted to FP8.
+        return plgpu.layout_cast(values, plgpu.Layout.WG_STRIDED((window.size,), 2 - share % 2))
+
+    return [load(window) for window in _windows(ref.shape[-1])]
+
+
 def _by_row(
     name: str, body: Callable[..., None], inputs: Sequence[Any], outputs: Any, live: jax.Array
 ) -> Any:
@@ -60,7 +71,7 @@ def _store_quantized(
 
 def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
     def body(row: jax.Array, x_ref: Ref, static_refs: Sequence[Ref], out: Any) -> None:
-        _store_quantized([x_ref[row, at] for at in _windows(x.shape[1])], quantizer, static_refs, out, row)
+        _store_quantized(_load(x_ref, row), quantizer, static_refs, out, row)
 
     return _by_row(
         "quantize", body, (x, (quantizer.scale, quantizer.zero)), [_rows_type(x, quantizer)], live
@@ -80,10 +91,10 @@ def add_rms_norm(
     def body(
         row: jax.Array, x_ref: Ref, residual_ref: Ref, w_ref: Ref, static_refs: Any, out: Any, sum_ref: Ref
     ) -> None:
-        gains = [w_ref[at].astype(jnp.float32) for at in windows]
-        sums = [x_ref[row, at] for at in windows]
+        gains = [gain.astype(jnp.float32) for gain in _load(w_ref)]
+        sums = _load(x_ref, row)
         if residual is not None:
-            sums = [total + residual_ref[row, at] for total, at in zip(sums, windows, strict=True)]
+            sums = [a + b for a, b in zip(sums, _load(residual_ref, row), strict=True)]
         wide = [total.astype(jnp.float32) for total in sums]
         squares = jnp.sum(wide[0] * wide[0])
         if spare := width % THREADS:

@@ -15,7 +15,7 @@ from pallas_kernels.hopper import Hopper
 from pallas_kernels.hopper.decode_attention import decode_attention, plan_decode
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
-from pallas_kernels.quantize import Quantized
+from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, same_bits
 
@@ -86,6 +86,16 @@ def test_attention_and_norm_lower_for_cuda(heads, page_size):
     assert (
         kernels_lowered(lambda x, w, live: backend.add_rms_norm(x, x, w, 1e-5, live), x, gains, ints()) == 1
     )
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("width", [192, 384, 768, 896])
+def test_quantising_lowers_whatever_share_of_a_row_a_thread_gets(width, dtype):
+    def both(x, gains, live):
+        backend, quantizer = Hopper(132), Quantizer(dtype)
+        return backend.quantize(x, quantizer, live), backend.add_rms_norm(x, x, gains, 1e-5, live, quantizer)
+
+    assert kernels_lowered(both, shaped(8, width), shaped(width), shaped(dtype=jnp.int32)) == 2
 
 
 POSITIONS = np.array([1500, 3, 512, 9000, 511, 0, 0, 0], np.int32)

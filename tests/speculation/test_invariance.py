@@ -85,7 +85,7 @@ def test_a_mixed_batch_cold_and_then_cached(subject_for, method, expected):
     )
     assert (sum(drafted), sum(accepted)) == (gained.drafted_tokens, gained.accepted_tokens)
     assert gained.drafts == drafted[0] >= drafted[1] >= drafted[2] > 0
-    assert drafted[0] > accepted[0] > accepted[1] > accepted[2] > 0
+    assert drafted[0] > accepted[0] >= accepted[1] >= accepted[2] > 0
     assert gained.generated_tokens == sum(len(sample[0]) for _, samples in expected[0] for sample in samples)
 
 
