@@ -105,7 +105,10 @@ class Bench:
             plain, drafting = self._measure(workload, False), self._measure(workload, True)
             for name, figures in drafting.items():
                 main = next(iter(figures))
-                line = {"workload": name, "ratio": round(figures[main] / plain[name][main], 3)}
+                line: dict[str, Any] = {
+                    "workload": name,
+                    "ratio": round(figures[main] / plain[name][main], 3),
+                }
                 if part == "step" and self._core.speculation:
                     line["break_even"] = round(break_even(line["ratio"], self._core.speculation.drafts), 3)
                 yield line | {"without": plain[name], "with": figures}
@@ -136,7 +139,7 @@ class Bench:
             for name, figures in results.items()
         }
 
-    def _restart(self, **limits: int) -> None:
+    def _restart(self, **limits: Any) -> None:
         """An empty cache, and limits that need no loading or compiling."""
         core = self._core
         core.runner.drafter = self._drafter if self._drafts else None
