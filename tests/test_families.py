@@ -71,7 +71,7 @@ def assert_invariant(subject, traffic=None):
     assert [row for row in rows if row.difference or not row.occurred] == []
 
 
-@pytest.mark.parametrize("family", families("qwen2", "qwen3", "mistral", "llama with biases"))
+@pytest.mark.parametrize("family", families("qwen2", "qwen3", "mistral"))
 def test_float32_agrees_with_transformers(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     check_float32(small_llm(model, dtype="float32", **FEW_BUCKETS), model, PROMPT)
@@ -81,14 +81,6 @@ def test_float32_agrees_with_transformers(tmp_path, family):
 def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     subject = subject_of(model, thorough=True)
-    check_bfloat16(subject.llm, model, PROMPT)
-    assert_invariant(subject)
-
-
-def test_biases_norms_and_a_window_together_are_invariant(tmp_path):
-    settings = FAMILIES["qwen3 with everything"] | {"num_hidden_layers": 2, "sliding_window": 200}
-    model = save_model(tmp_path, tokenizer=False, **settings | {"layer_types": ["sliding_attention"] * 2})
-    subject = subject_of(model, thorough=False)
     check_bfloat16(subject.llm, model, PROMPT)
     assert_invariant(subject)
 

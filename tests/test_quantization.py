@@ -34,10 +34,11 @@ IGNORING = pytest.param(
     id="qwen3, ignoring some",
     marks=pytest.mark.exhaustive,
 )
-MODELS = pytest.mark.parametrize(("shape", "plan", "ignore"), [EVERY_SCHEME, IGNORING, *ONE_SCHEME])
+# One engine that always runs, with every scheme and with biases, q/k norms and windows.
+EVERYTHING = pytest.param(FAMILIES["qwen3 with everything"], MIXED, ["lm_head"], id="qwen3, mixed")
 
 
-@MODELS
+@pytest.mark.parametrize(("shape", "plan", "ignore"), [EVERY_SCHEME, IGNORING, *ONE_SCHEME])
 @torch.no_grad()
 def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
     """docs/quantization.md explains the two bounds."""
@@ -76,7 +77,7 @@ def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
             module.weight.data = weight
 
 
-@MODELS
+@pytest.mark.parametrize(("shape", "plan", "ignore"), [EVERYTHING, IGNORING, *ONE_SCHEME])
 def test_bfloat16_is_invariant_and_near_its_source(tmp_path, shape, plan, ignore):
     source = save_model(tmp_path / "source", tokenizer=False, **shape)
     subject = subject_of(save_without_library(source, tmp_path / "w8a8", plan, ignore), thorough=False)
