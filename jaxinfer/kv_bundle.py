@@ -22,8 +22,8 @@ T = TypeVar("T")
 
 FORMAT, VERSION = "jaxinfer-kv", "1"
 BLOCK = 64  # positions to a digest, whatever the page size
-_KV_DTYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F32": np.dtype(np.float32)}
-_DTYPES = _KV_DTYPES | {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}
+_KV_DTYPES: dict[str, np.dtype] = {"BF16": np.dtype(ml_dtypes.bfloat16), "F32": np.dtype(np.float32)}
+_DTYPES: dict[str, np.dtype] = _KV_DTYPES | {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}
 _TENSORS = ("token_ids", "kv", "block_digests")
 
 
