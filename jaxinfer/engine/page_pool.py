@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import ChainMap, OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 
 def _root(salt: str | None) -> bytes:
@@ -28,21 +28,23 @@ class PagePool:
         # For each rank, the next to be reused first. They may still be cached.
         self._free = [OrderedDict.fromkeys(range(rank, size, ranks)) for rank in range(ranks)]
         self.free: Mapping[int, None] = ChainMap(*self._free) if ranks > 1 else self._free[0]
-        self.page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        # By hash and rank, since requests that start on different ranks cannot use each other's pages.
+        self.page_by_hash: dict[tuple[bytes, int], int] = {}
+        self._hash_by_page: dict[int, tuple[bytes, int]] = {}
         self.imported: set[int] = set()  # filled from a bundle, which holds the model's KV and no drafter's
         self.drafted: set[int] = set()  # those that a draft model has read
 
     def _rank(self, first_page: int, index: int) -> int:
         return (first_page + index // self._run) % self._ranks
 
-    def lookup(self, hashes: Iterable[bytes]) -> list[int]:
+    def lookup(self, hashes: Sequence[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
+        return max((self._lookup_from(rank, hashes) for rank in range(self._ranks)), key=len)
+
+    def _lookup_from(self, first_rank: int, hashes: Sequence[bytes]) -> list[int]:
         found: list[int] = []
-        for key in hashes:
-            page = self.page_by_hash.get(key)
-            # Another request may have computed the same prefix from another rank on.
-            if page is None or (found and page % self._ranks != self._rank(found[0], len(found))):
+        for index, page_hash in enumerate(hashes):
+            if (page := self.page_by_hash.get((page_hash, self._rank(first_rank, index)))) is None:
                 break
             found.append(page)
         return found
@@ -97,7 +99,8 @@ class PagePool:
                 free[page] = None
                 free.move_to_end(page, last=page in self._hash_by_page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, page_hash: bytes) -> None:
+        key = page_hash, page % self._ranks
         if key not in self.page_by_hash:
             self.page_by_hash[key] = page
             self._hash_by_page[page] = key

@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 
-from jaxinfer.engine.engine import Engine, Purpose, Readout
+from jaxinfer.engine.engine import Engine, Readout
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.runner import rows_to_read
 from jaxinfer.sampling_params import SamplingParams
@@ -42,6 +43,12 @@ class FakeDevice:
             ]
         for request, index in step.grown:
             self.seats[request.seat][2][index:] = [request.pages[index]]
+        for seat, _, count, shift in step.catch_up:
+            assert 0 <= self.seats[seat][0] + shift < self.seats[seat][0] - count
+        for request, count in step.drafts:
+            tokens = self.seats[request.seat][1]
+            for _ in range(count):  # about two in three are right
+                tokens.append((next_token(tokens) + (kv_of(tokens) % 3 == 0)) % VOCAB)
         contexts, end = {}, 0
         for i, chunk in enumerate(step.chunks):
             assert (
@@ -52,15 +59,25 @@ class FakeDevice:
             assert chunk.row >= end and chunk.count > 0
             end = chunk.row + chunk.count
             computed, tokens, pages = seat = self.seats[chunk.request.seat]
-            assert computed == chunk.position
+            # The host counts the drafts of the step before as accepted.
+            assert computed == chunk.position or (chunk.request.unsettled and computed < chunk.position)
             seat[0] += chunk.count
             for offset, position in enumerate(range(computed, seat[0])):
                 contexts[chunk.row + offset] = tokens[: position + 1]
                 self.memory[self.slot(pages, position)] = kv_of(tokens[: position + 1])
         assert end == step.rows <= self.limits.step_rows
-        for chunk in step.chunks:
-            computed, tokens, pages = self.seats[chunk.request.seat]
+        for seat in {chunk.request.seat for chunk in step.chunks}:
+            computed, tokens, pages = self.seats[seat]
             assert all(self.memory[self.slot(pages, at)] == kv_of(tokens[: at + 1]) for at in range(computed))
+
+        kept = []
+        for chunk in step.chunks:
+            context, seat = contexts[chunk.row + chunk.count - 1], self.seats[chunk.request.seat]
+            kept.append(not chunk.draft or (kept[-1] and context[-1] == next_token(context[:-1])))
+            seat[0] -= not kept[-1]
+            if chunk.draws and kept[-1]:
+                seat[1] = [*context, next_token(context)]
+        step.verdicts = [kept, [True] * len(kept)]
 
         readouts = []
         for purpose, wanted in rows_to_read(step):
@@ -69,9 +86,6 @@ class FakeDevice:
             readouts.append(
                 Readout(purpose, [r for _, r in wanted], tokens, (lengths, tokens, *[[[]] * len(wanted)] * 2))
             )
-            if purpose is Purpose.DRAW:
-                for (_, request), token in zip(wanted, tokens, strict=True):
-                    self.seats[request.seat][1].append(token)
         return readouts
 
 
@@ -84,8 +98,10 @@ def check_pages(scheduler):
     assert not any(request.pages for request in scheduler.waiting)
     assert len(set(pool.page_by_hash.values())) == len(pool.page_by_hash)
     prefixes = {}
+    ranks, run = scheduler.limits.ranks, scheduler.limits.run
     for request in running:
         for index, page in enumerate(request.pages):
+            assert page % ranks == (request.pages[0] + index // run) % ranks, "a segment is on the wrong rank"
             if held[page] > 1:
                 end = (index + 1) * scheduler.limits.page_size
                 assert request.computed >= end, "a shared page will be written to"
@@ -138,18 +154,18 @@ def check_result(request, given):
     assert values(request.prompt_logprobs) == list(prompt_positions)
 
 
-def simulate(seed):
+def simulate(seed, ranks, speculates):
     rng = random.Random(seed)
-    size, pages = rng.choice([1, 2, 4, 8]), rng.randint(3, 14)
-    limits = Limits(
-        rng.randint(1, 8), rng.randint(1, 40), pages, size, rng.choice([1, 8]), rng.random() < 0.8
-    )
+    size, pages = rng.choice([1, 2, 4, 8]), ranks * rng.randint(3, 14 // ranks + 2)
+    seats, rows, alignment = rng.randint(1, 8), rng.randint(1, 40), rng.choice([1, 8])
+    limits = Limits(seats, rows, pages, size, alignment, rng.random() < 0.8, ranks, rng.choice([1, 2, 4]))
+    speculation = Speculation(rng.randint(1, 5), rng.randint(8, 20), rng.randint(1, 8), None, seed % 2 == 0)
     stats, stems = Stats(), [rng.choices(range(VOCAB), k=30) for _ in range(2)]
-    engine, given = Engine(FakeDevice(limits), limits, stats), {}
+    engine, given = Engine(FakeDevice(limits), limits, stats, speculation if speculates else None), {}
     engine.overlap = rng.random() < 0.8
     for turn in range(5000):
         if turn < 80 and rng.random() < 0.4:
-            request = random_request(rng, stems, pages * size)
+            request = random_request(rng, stems, limits.longest)
             given[request] = list(request.token_ids)
             engine.add([request])
         if given and rng.random() < 0.05:
@@ -164,15 +180,17 @@ def simulate(seed):
     for request, tokens in given.items():
         if request.finish_reason != "abort":
             check_result(request, tokens)
-    return Counter(preemptions=stats.preemptions, hits=stats.cached_tokens) + Counter(
-        r.finish_reason for r in given
-    )
+    seen = Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, accepted=stats.accepted_tokens)
+    seen["rejected"] = stats.drafted_tokens - stats.accepted_tokens
+    return seen + Counter(request.finish_reason for request in given)
 
 
-@pytest.mark.parametrize("first_seed", [0, 100, 200])
-def test_random_traffic_loses_no_page_and_shares_none_wrongly(first_seed):
-    seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
-    assert all(seen[event] > 50 for event in ("preemptions", "hits", "abort", "stop", "length")), seen
+@pytest.mark.parametrize("speculates", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_random_traffic_loses_no_page_and_shares_none_wrongly(ranks, speculates):
+    seen = sum((simulate(100 * ranks + seed, ranks, speculates) for seed in range(40)), Counter())
+    events = ["preemptions", "hits", "abort", "stop", "length"] + ["accepted", "rejected"] * speculates
+    assert all(seen[event] > 15 for event in events), seen
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
@@ -182,3 +200,22 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
     while engine.unfinished:
         engine.step()
     assert stats.computed_tokens == 40 + 4
+
+
+def test_a_prefix_that_was_computed_again_from_another_rank_is_found_whole():
+    limits, stats = Limits(seats=2, step_rows=64, pages=16, page_size=4, ranks=2, run=1), Stats()
+    engine = Engine(FakeDevice(limits), limits, stats)
+
+    def run(*prompts):
+        requests = [Request(array("i", ids), len(ids), len(ids) + 1, SamplingParams()) for ids in prompts]
+        engine.add(requests)
+        while engine.unfinished:
+            engine.step()
+        return requests[-1].cached_tokens
+
+    prompt = [1] * 17
+    run(prompt)
+    for filler in range(2, 10):  # these all start on rank 0, and so evict the prompt's first page
+        run([filler] * 4)
+    assert run([0], prompt) == 0  # behind another request, it starts on rank 1
+    assert run(prompt) == 16
