@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -91,9 +92,17 @@ def _scored(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 
 def _preempted(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     limits = subject.layout.limits
-    prompt_pages = sum(-(-len(prompt) // limits.page_size) for prompt in traffic.prompts)
+    pages = sum(-(-len(prompt) // limits.page_size) for prompt in traffic.prompts)
+    if limits.ranks > 1:
+        # Ranks with room for the longest request might never fill. Copies of a short one crowd a small rank.
+        copies = limits.ranks + 1
+        traffic = Traffic(traffic.prompts[-1:] * copies, traffic.params[-1:] * copies)
+        base = base._replace(results=base.results[-1:] * copies)
+        pages = limits.ranks * -(-(len(traffic.prompts[0]) + NEW_TOKENS) // limits.page_size)
     for spare in range(4):  # with too few, the last request would wait instead of being preempted
-        trial = subject.run(traffic, pages=min(prompt_pages + spare, limits.pages))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This call repeats a sampled prompt")
+            trial = subject.run(traffic, pages=min(pages + spare, limits.pages))
         if trial.stats.preemptions:
             break
     count = trial.stats.preemptions
