@@ -13,7 +13,8 @@ import numpy as np
 import jaxinfer
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.checkpoint.checkpoint import CONFIG
-from jaxinfer.checkpoint.sources import read_json
+from jaxinfer.checkpoint.drafters import eagle_tensors
+from jaxinfer.checkpoint.sources import open_source, read_json
 from jaxinfer.models.quantization import quantization_key
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -45,6 +46,8 @@ class Check:
     """Made before the conversion, so that what it would refuse is refused before any work."""
 
     def __init__(self, source: str | os.PathLike, revision: str | None, text: Path = BUILT_IN_TEXT) -> None:
+        if eagle_tensors(open_source(source, revision)):
+            raise ValueError(f"{source} is an EAGLE head, which transformers cannot run; leave out --check")
         _require("torch")
         checkpoint = open_checkpoint(source, revision)
         if checkpoint.converted:

@@ -69,7 +69,7 @@ def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         return SpeculativeConfig.parse(value)
     if name == "devices":
         if not is_collection(value):
-            raise refusal(name, "a list of JAX devices or of their indices", value)
+            raise refusal(name, "a list of JAX devices or of their indices, such as [0,1]", value)
         return tuple(map(plain, value))
     if name == "dtype":
         # NumPy's, JAX's and PyTorch's dtype objects all print their name.

@@ -49,8 +49,8 @@ class SpeculativeConfig:
     @classmethod
     def parse(cls, mapping: Mapping[str, Any]) -> "SpeculativeConfig":
         if not isinstance(mapping, Mapping):
-            example = "{'method': 'ngram', 'num_speculative_tokens': 3}"
-            raise refusal("speculative_config", f"a dict such as {example}", mapping)
+            example = '{"method": "ngram", "num_speculative_tokens": 3}'
+            raise refusal("speculative_config", f"a dict, or in a command JSON, such as {example}", mapping)
         keys = [field.name for field in fields(cls)]
         for key, value in mapping.items():
             if key not in keys:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer.checkpoint import converted_format, safetensors_format
+from jaxinfer.checkpoint import converted_format, eagle_format, safetensors_format
 from jaxinfer.checkpoint.sources import Source, open_source, read_json
 from jaxinfer.checkpoint.tensors import LazyTensors, select_tensors
 from jaxinfer.models.config import ModelConfig
@@ -34,6 +34,11 @@ def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Ch
     # First, because a later format may have a config that we would refuse for a less useful reason.
     converted = converted_format.is_converted(source)
     settings = read_json(source.require(CONFIG))
+    if eagle_format.method_of(settings, None) == "eagle3":
+        raise ValueError(
+            f"{source.name} is a drafter's head, not a whole model. Load the model that it was trained for, "
+            "and name the head as the model in speculative_config."
+        )
     try:
         config = ModelConfig.from_hf(settings)
     except ValueError as error:

@@ -51,7 +51,10 @@ def assemble(
     dtype, on_cpu = choose_dtype(options, stored_dtype, device), device.platform == "cpu"
     backend = choose_backend(options, config, dtype, device)
     if draft_config:  # its shapes must suit the backend too
-        choose_backend(options, getattr(draft_config, "decoder", draft_config), dtype, device)
+        try:
+            choose_backend(options, getattr(draft_config, "decoder", draft_config), dtype, device)
+        except ValueError as error:
+            raise ValueError(f"For the drafter in speculative_config: {error}") from None
     memory, drafts = (
         usable_bytes(mesh, options.gpu_memory_utilization),
         draft.num_speculative_tokens if draft else 0,
