@@ -204,7 +204,6 @@ MANY_ROWS = {"max_num_seqs": 16, "max_num_batched_tokens": 512}  # more drafts t
         variation("eagle3", {"dtype": "float32", "logprobs_mode": "processed_logprobs"}, {}),
         variation("eagle", {"load_format": "dummy"}, {}),
         variation("eagle3", {"load_format": "dummy"}, {}),
-        variation("draft_model", {"load_format": "dummy"}, {}),
     ],
     ids=str,
 )
@@ -220,6 +219,16 @@ def test_a_draft_model_of_another_shape_and_padding(tiny_model, drafters, expect
     shape = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = drafters["draft_model"] | {"model": save_model(tmp_path, seed=5, vocab_size=vocab_size, **shape)}
     check(small_llm(tiny_model, speculative_config=config, **FEW_PROGRAMS), expected)
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_drafts_for_itself_is_never_wrong(tiny_model, drafters):
+    """Dummy weights depend on a tensor's name and shape alone, so the two models are the same."""
+    options = FEW_PROGRAMS | {"load_format": "dummy"}
+    expected = everything(generate(small_llm(tiny_model, **options), PROMPTS, PARAMS))
+    llm = small_llm(tiny_model, speculative_config=drafters["draft_model"], **options)
+    assert everything(generate(llm, PROMPTS, PARAMS)) == expected
+    assert llm.stats.accepted_tokens == llm.stats.drafted_tokens > 0
 
 
 def test_a_drafter_that_is_not_finite_harms_nothing(tiny_model, drafters, expected, tmp_path):
