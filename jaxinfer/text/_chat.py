@@ -48,7 +48,7 @@ def _parse_message(name: str, message: Any) -> dict[str, Any]:
     if calls := parsed.pop("tool_calls", None):
         try:
             parsed["tool_calls"] = [_parse_tool_call(call) for call in calls]
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, RecursionError, TypeError, ValueError):
             expected = 'a list like [{"function": {"name": name, "arguments": JSON}}]'
             raise refusal(f"The tool_calls of {name}", expected, calls) from None
     return parsed
