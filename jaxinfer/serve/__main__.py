@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Sequence
+from concurrent.futures import wait
 from importlib.util import find_spec
 
 from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream
     what = f"{server.served_model_name[0]} with the fingerprint {engine.llm.fingerprint}"
     listener.serve(app, what, server.shutdown_timeout, log_requests=not server.disable_log_requests)
-    if engine.stepper.cause_of_death:
+    if engine.stepper.cause_of_death or wait([engine.stepper.abort()], server.engine_timeout).not_done:
         os._exit(1)  # a plain exit would wait for the engine's thread, which may be stuck
     engine.shutdown()
     return 0

@@ -26,6 +26,7 @@ from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Desk
 from jaxinfer.serve.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from jaxinfer.serve.replies import ChatReply, CompletionReply
+from jaxinfer.serve.threads import Threads
 from jaxinfer.serve.wire import ApiError, json_response, to_json
 from jaxinfer.stepper import EngineDeadError, Stepper
 
@@ -41,7 +42,8 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
     core = stepper.client.core
     desk, metrics = Desk(core, options, queue), Metrics(core, options.served_model_name[0])
     leases, puller = KVLeases(stepper, options), KVPuller(stepper.client, options, metrics.kv_pulls)
-    generation = Generation(stepper, options, queue, leases, puller)
+    threads = Threads()
+    generation = Generation(stepper, options, queue, leases, puller, threads)
     stepper.observer = metrics.observe
     metrics.kv_lease_bytes.set_function(lambda: leases.held_bytes)
 
@@ -55,7 +57,7 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
 
     # FastAPI's documentation pages would load scripts from other hosts.
     app = FastAPI(title="jaxinfer", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
-    app.add_middleware(Gate, api_keys=options.api_key, max_body_bytes=options.max_body_bytes, queue=queue)
+    app.add_middleware(Gate, options.api_key, options.max_body_bytes, queue, options.client_timeout)
     for kind in (ApiError, EngineDeadError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -69,11 +71,11 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
 
     @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(desk.tokenize, await request.body()))
+        return json_response(await threads.read(desk.tokenize, await request.body()))
 
     @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        return json_response(await asyncio.to_thread(desk.detokenize, await request.body()))
+        return json_response(await threads.read(desk.detokenize, await request.body()))
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -10,13 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from jaxinfer.outputs import RequestOutput
-from jaxinfer.serve.gate import Queue, cleanup_of
+from jaxinfer.serve.gate import Queue, cleanup_of, places_of
 from jaxinfer.serve.kv_leases import KVLeases
 from jaxinfer.serve.kv_pulls import KVPuller
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Order
 from jaxinfer.serve.protocol import KVTransferParams
 from jaxinfer.serve.replies import Reply
+from jaxinfer.serve.threads import Threads
 from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, json_response
 from jaxinfer.stepper import EngineDeadError, Stepper
 from jaxinfer.stream import Stream
@@ -26,10 +27,16 @@ logger = logging.getLogger("jaxinfer")
 
 class Generation:
     def __init__(
-        self, stepper: Stepper, options: ServerOptions, queue: Queue, leases: KVLeases, puller: KVPuller
+        self,
+        stepper: Stepper,
+        options: ServerOptions,
+        queue: Queue,
+        leases: KVLeases,
+        puller: KVPuller,
+        threads: Threads,
     ) -> None:
         self._stepper, self._options, self._queue = stepper, options, queue
-        self._leases, self._puller = leases, puller
+        self._leases, self._puller, self._threads = leases, puller, threads
 
     async def answer(self, request: Request, check: Callable[[bytes], Order], kind: type[Reply]) -> Response:
         arrived, loop, cleanup = time.monotonic(), asyncio.get_running_loop(), cleanup_of(request)
@@ -43,8 +50,9 @@ class Generation:
                 _log(reply.id, order)
             return order, reply, Stream(order.jobs, name, loop)
 
-        order, reply, stream = await asyncio.to_thread(prepare, await request.body())
-        cleanup.enter_context(self._queue.holding(len(order.jobs) * order.params.n - 1))  # the gate holds one
+        order, reply, stream = await self._threads.read(prepare, await request.body())
+        samples = len(order.jobs) * order.params.n
+        places_of(request).enter_context(self._queue.holding(samples - 1))  # the gate holds one
         transfer, offer = order.body.kv_transfer_params or KVTransferParams(), None
         if transfer.do_remote_prefill:
             await self._puller.pull(order.jobs, transfer)
@@ -54,20 +62,21 @@ class Generation:
         cleanup.enter_context(self._stepper.running(stream, arrived))
         if order.body.stream:
             headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(_events(stream, reply), headers=headers, media_type="text/event-stream")
+            events = _events(stream, reply, self._threads)
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         outputs: dict[int, RequestOutput] = {}
         while stream.unfinished:
             outputs |= await stream.read()
-        return json_response(await asyncio.to_thread(reply.whole, outputs, await offer if offer else None))
+        offered = await offer if offer else None
+        return json_response(await self._threads.write(reply.entries(outputs), reply.whole, outputs, offered))
 
 
-async def _events(stream: Stream, reply: Reply) -> AsyncIterator[str]:
+async def _events(stream: Stream, reply: Reply, threads: Threads) -> AsyncIterator[str]:
     """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
     try:
         while stream.unfinished:
             outputs = await stream.read()
-            small = reply.is_little_work(outputs)
-            events = reply.events(outputs) if small else await asyncio.to_thread(reply.events, outputs)
+            events = await threads.write(reply.entries(outputs), reply.events, outputs)
             yield events if stream.unfinished else events + reply.last_events()
     except EngineDeadError as error:
         yield event(ApiError(503, str(error)).to_json()) + LAST_EVENT

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from jaxinfer.cli import flag_name
 from jaxinfer.sampling_params import MAX_N, MAX_STOP_STRINGS
 
+CLIENT_TIMEOUT = 300
 MAX_BODY_BYTES = 8 * 2**20
 MAX_QUEUE_LENGTH = 8192
 SHUTDOWN_TIMEOUT = 300
@@ -80,6 +81,9 @@ class ServerOptions:
     disable_log_requests: bool = _switch("log no line for each HTTP request")
     enable_prompt_tokens_details: bool = _switch("report cached tokens in usage")
     enable_tokenizer_info_endpoint: bool = _switch("serve /tokenizer_info")
+    client_timeout: int = _number(
+        CLIENT_TIMEOUT, "seconds in which a client must send its body or take a chunk"
+    )
     engine_timeout: int = _number(300, "seconds without a step, after which the engine counts as dead")
     shutdown_timeout: int = _number(SHUTDOWN_TIMEOUT, "seconds that running requests get after SIGTERM")
     kv_producer: bool = _switch("be a prefill server: hand out the KV of prompts on request")

@@ -12,7 +12,14 @@ from jaxinfer.core import Core
 from jaxinfer.inputs import parse_prompts
 from jaxinfer.intake import Prompt
 from jaxinfer.jobs import Job
-from jaxinfer.sampling_params import RequestOutputKind, SamplingParams
+from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS
+from jaxinfer.sampling_params import (
+    MAX_BAD_WORDS,
+    MAX_LOGIT_BIAS,
+    MAX_STOP_TOKEN_IDS,
+    RequestOutputKind,
+    SamplingParams,
+)
 from jaxinfer.serve.gate import Queue
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.protocol import (
@@ -30,6 +37,11 @@ from jaxinfer.serve.wire import ApiError, to_json
 from jaxinfer.text._chat import parse_messages
 
 _MAX_BIAS = 100.0
+_MOST_ENTRIES = {
+    "bad_words": MAX_BAD_WORDS,
+    "logit_bias": MAX_LOGIT_BIAS,
+    "stop_token_ids": MAX_STOP_TOKEN_IDS,
+}
 
 
 @dataclass
@@ -55,11 +67,12 @@ class Desk:
     queue: Queue
 
     def completion(self, raw: bytes) -> Order:
-        body = CompletionBody.parse(raw)
+        body = CompletionBody.parse(raw, _MOST_ENTRIES)
         with self._checking(body):
             given, limit = body.prompt, self.options.max_prompts
             if isinstance(given, list) and len(given) > limit and not isinstance(given[0], int):
                 raise _over_limit("prompt", f"{len(given)} prompts", "--max-prompts", limit)
+            self._check_id_counts(given)
             if not (prompts := parse_prompts(given)):
                 raise ValueError("prompt is an empty list. Give at least one.")
             prompt_only = body.echo and body.max_tokens == 0
@@ -71,8 +84,11 @@ class Desk:
             return Order(body, jobs, seed, echoes, prompt_only)
 
     def chat(self, raw: bytes) -> Order:
-        body = ChatBody.parse(raw)
-        with self._checking(body):
+        body = ChatBody.parse(raw, _MOST_ENTRIES | {"messages": self.core.layout.max_length})
+        spellings = {"logprobs": "top_logprobs"}
+        if body.max_completion_tokens is not None:
+            spellings["max_tokens"] = "max_completion_tokens"
+        with self._checking(body, **spellings):
             if body.tool_choice != "none" and (body.tools or body.tool_choice not in (None, "auto")):
                 raise ValueError(
                     'tool_choice must be "none", since jaxinfer parses no tool calls. The chat template then '
@@ -115,8 +131,11 @@ class Desk:
             return to_json({"prompt": tokenizer.decode(ids.tolist())})
 
     @contextmanager
-    def _checking(self, body: Body) -> Iterator[None]:
-        """Turns a refusal into a 400, which points to the first field that its message names."""
+    def _checking(self, body: Body, **spellings: str) -> Iterator[None]:
+        """Turns a refusal into a 400, which points to the first field that its message names.
+
+        `spellings` has the body's names for fields of `SamplingParams`.
+        """
         names = self.options.served_model_name
         if body.model and body.model not in names:
             raise ApiError(404, f"The model {body.model[:256]!r} is not here. Ask for {names[0]!r}.", "model")
@@ -124,8 +143,20 @@ class Desk:
             yield
         except ValueError as error:
             known = type(body).model_fields.keys() - {"model"}
-            named = (word for word in re.findall(r"\w+", str(error)) if word in known)
-            raise ApiError(400, str(error), next(named, None)) from None
+            message = re.sub(r"^\w+", lambda word: spellings.get(word[0], word[0]), str(error))
+            named = (word for word in re.findall(r"\w+", message) if word in known)
+            raise ApiError(400, message, next(named, None)) from None
+
+    def _check_id_counts(self, prompt: Any) -> None:
+        """Before any id is read."""
+        length = self.core.layout.max_length
+        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        for place, ids in enumerate(prompt if several else [prompt]):
+            if isinstance(ids, list) and len(ids) >= length:
+                raise ValueError(
+                    f"prompt {place} is too long: it has {len(ids)} tokens, and max_model_len={length} "
+                    f"leaves room for {length - 1}. Shorten it or raise max_model_len."
+                )
 
     def _params(self, body: GenerationBody, own: dict[str, Any], **defaults: Any) -> SamplingParams:
         options, length = self.options, self.core.layout.max_length
@@ -150,6 +181,13 @@ class Desk:
             )
         params = SamplingParams(**defaults | self.core.sampling_defaults | given)
         params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
+        if params.bad_words:  # before they are tokenised
+            most = MAX_BAD_WORD_TOKENS * self.core.intake.require_tokenizer("bad_words").max_token_chars
+            if (longest := max(len(word.lstrip() or word) for word in params.bad_words)) > most:
+                raise ValueError(
+                    f"An entry of bad_words has {longest} characters. "
+                    f"Shorten it to {MAX_BAD_WORD_TOKENS} tokens."
+                )
         if biases := params.logit_bias:
             params.logit_bias = {
                 token: max(-_MAX_BIAS, min(_MAX_BIAS, bias)) for token, bias in biases.items()

@@ -1,5 +1,6 @@
 """The bodies of requests. Unknown fields are ignored, as in vLLM. Known ones are honoured or refused."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
@@ -9,10 +10,13 @@ from jaxinfer.serve.wire import ApiError, read_object
 # OpenAI's and vLLM's fields that we lack, each with the values besides null that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
+    "detokenize": (True,),
     "ec_transfer_params": ({},),
+    "extra_args": ({},),
     "function_call": ("none",),
     "functions": ([],),
     "guided_choice": (),
+    "guided_decoding": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
@@ -25,15 +29,21 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prediction": (),
     "priority": (0,),
     "prompt_embeds": (),
+    "prompt_logprob_start": (),
+    "prompt_logprob_token_ids": (),
     "reasoning_effort": (),
     "repetition_detection": (),
-    "response_format": ({"type": "text"},),
+    "response_format": ({"type": "text"}, {"type": "text", "json_schema": None}),
     "return_prompt_text": (False,),
+    "routed_experts_prompt_start": (0,),
+    "skip_reading_prefix_cache": (False,),
     "store": (False,),
+    "stream_interval": (1,),
     "structural_tag": (),
     "structured_outputs": (),
     "suffix": ("",),
     "thinking_token_budget": (),
+    "trace_decode_token_ids": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "verbosity": (),
@@ -49,8 +59,12 @@ class Body(BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes, most_entries: Mapping[str, int] | None = None) -> Self:
+        """`most_entries` refuses a list by its length, which is far quicker than reading its items."""
         given = read_object(body)
+        for name, most in (most_entries or {}).items():
+            if isinstance(items := given.get(name), list | dict) and len(items) > most:
+                raise ApiError(400, f"{name} has {len(items)} entries. Give at most {most}.", name)
         for name, harmless in (_UNSUPPORTED | {"best_of": (given.get("n", 1),)}).items():
             if name in given and given[name] not in harmless:
                 raise ApiError(400, f"jaxinfer does not support {name}. Leave it unset.", name)

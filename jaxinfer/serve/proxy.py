@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 import httpx
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -55,7 +56,7 @@ class Proxy:
         routes += [
             Route(path, self._pass_on) for path in ("/v1/models", "/health", "/version", "/tokenizer_info")
         ]
-        return Starlette(routes=routes, lifespan=lifespan)
+        return Starlette(routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _no_route})
 
     async def _pass_on(self, request: Request) -> Response:
         return await self._relay(request, await request.body(), _headers(request))
@@ -88,6 +89,12 @@ class Proxy:
             return Response(await reply.aread(), reply.status_code, media_type=kind or None)
         except httpx.HTTPError as error:
             return _bad_gateway(error).response()
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}. The proxy has a server's routes, except /metrics and /openapi.json."
+    return ApiError(error.status_code, message).response(error.headers)
 
 
 def _headers(request: Request) -> httpx.Headers:
@@ -129,6 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("--prefill-timeout", 120, "seconds after which the decode server prefills instead"),
         ("--max-body-bytes", options.MAX_BODY_BYTES, "a larger request gets a 413"),
         ("--max-queue-length", options.MAX_QUEUE_LENGTH, "requests at once; more get a 429"),
+        ("--client-timeout", options.CLIENT_TIMEOUT, "seconds for a client to send its body or take a chunk"),
         ("--shutdown-timeout", options.SHUTDOWN_TIMEOUT, "seconds that running requests get after SIGTERM"),
     ):
         help_text = f"{description} (default: %(default)s)"
@@ -136,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--disable-log-requests", action="store_true", help="log no line for each request")
     args = parser.parse_args(argv)
     proxy = Proxy(args.prefill, args.decode, args.prefill_timeout)
-    app = Gate(proxy.app(), (), args.max_body_bytes, Queue(args.max_queue_length))
+    app = Gate(proxy.app(), (), args.max_body_bytes, Queue(args.max_queue_length), args.client_timeout)
     Listener(args.host, args.port).serve(
         app, "the proxy", args.shutdown_timeout, not args.disable_log_requests
     )

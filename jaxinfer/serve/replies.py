@@ -16,8 +16,6 @@ from jaxinfer.serve.wire import LAST_EVENT, event, to_json
 Fields = dict[str, Any]
 Outputs = Mapping[int, RequestOutput]  # by the place of their prompt
 
-_LITTLE_WORK = 256  # entries of a list, which take less time to write than to hand to a thread
-
 
 class Reply(ABC):
     ID_PREFIX: str
@@ -71,15 +69,17 @@ class Reply(ABC):
             return LAST_EVENT
         return event(to_json(self._head | {"choices": [], "usage": self._usage()})) + LAST_EVENT
 
-    def is_little_work(self, outputs: Outputs) -> bool:
-        body, work = self._body, 0
+    def entries(self, outputs: Outputs) -> int:
+        """About how many tokens and logprobs there are to write."""
+        body, count = self._body, 0
         repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        for_each_prompt_token = 1 + (self._order.params.prompt_logprobs or 0)
         for place, output in outputs.items():
             for sample in output.outputs:
                 if repeats_prompt and self._index(place, sample) not in self._begun:
-                    return False
-                work += len(sample.token_ids) * (1 + self._top)
-        return work <= _LITTLE_WORK
+                    count += len(output.prompt_token_ids) * for_each_prompt_token
+                count += len(sample.token_ids) * (1 + self._top)
+        return count
 
     def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
         self._first_outputs.setdefault(place, output)

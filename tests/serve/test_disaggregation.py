@@ -76,6 +76,7 @@ def test_the_proxy_passes_refusals_on(proxy):
     assert proxy.refusal(prompt="a", top_p=7)["param"] == "top_p"
     assert proxy.http.post(COMPLETIONS, content=b"{").status_code == 400
     assert httpx.post(proxy.url + COMPLETIONS, json={"prompt": "a"}, trust_env=False).status_code == 401
+    assert proxy.refusal("/v1/embeddings")["code"] == 404
     assert proxy.http.get("/v1/models").json()["data"][0]["id"] == "tiny"
 
 

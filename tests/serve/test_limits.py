@@ -1,9 +1,14 @@
+import asyncio
+
 import pytest
 
 pytest.importorskip("fastapi")
 
 import httpx
 
+from jaxinfer.sampling_params import _NO_EFFECT
+from jaxinfer.serve.gate import Gate, Queue
+from jaxinfer.serve.wire import json_response
 from tests.helpers import random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, wait_until
 
@@ -39,6 +44,25 @@ def test_a_full_queue_gets_a_429_until_it_has_room(prefill):
     prefill.post(prompt=["a", "b"], n=4, max_tokens=1)
 
 
+def test_a_place_is_free_as_soon_as_the_reply_is_sent():
+    """Or a client that keeps to the limit would now and then get a 429."""
+    queue, lengths = Queue(1), []
+
+    async def app(scope, receive, send):
+        lengths.append(queue.length)
+        await json_response("{}")(scope, receive, send)
+        lengths.append(queue.length)
+
+    async def main():
+        incoming, outgoing = asyncio.Queue(), asyncio.Queue()
+        incoming.put_nowait({"type": "http.request"})
+        scope = {"type": "http", "method": "POST", "path": COMPLETIONS, "headers": []}
+        await Gate(app, (), 100, queue, 60)(scope, incoming.get, outgoing.put)
+
+    asyncio.run(main())
+    assert lengths == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("path", "field", "value"),
     [
@@ -62,6 +86,8 @@ def test_a_full_queue_gets_a_429_until_it_has_room(prefill):
         (CHAT, "structured_outputs", {"regex": "a"}),
         (CHAT, "tool_choice", "required"),
         (CHAT, "top_logprobs", 2),
+        (CHAT, "max_completion_tokens", 0),
+        (CHAT, "max_completion_tokens", 1281),
         ("/detokenize", "tokens", [-1]),
     ],
     ids=lambda value: str(value)[:20],
@@ -70,6 +96,42 @@ def test_a_400_names_the_field(server, path, field, value):
     error = server.refusal(path, **{"prompt": "a", "messages": HELLO} | {field: value})
     assert (error["code"], error["type"], error["param"]) == (400, "BadRequestError", field)
     assert field in error["message"]
+
+
+def test_a_chats_refusal_names_top_logprobs(server):
+    assert server.refusal(CHAT, messages=HELLO, logprobs=True, top_logprobs=21)["param"] == "top_logprobs"
+
+
+def test_an_option_that_the_offline_api_refuses_is_not_ignored(server):
+    about_python_objects = {"flat_logprobs", "output_text_buffer_length", "skip_clone"}
+    for name in _NO_EFFECT.keys() - about_python_objects:
+        assert server.refusal(prompt="a", **{name: 7})["param"] == name
+    assert server.refusal(prompt="a", detokenize=False)["param"] == "detokenize"
+    server.post(prompt="a", max_tokens=1, response_format={"type": "text", "json_schema": None})
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value", "cause"),
+    [
+        (COMPLETIONS, "prompt", [1] * 1279 + ["bad"], "1280 tokens"),
+        (COMPLETIONS, "prompt", ["a", ["bad"] * 1280], "1280 tokens"),
+        (COMPLETIONS, "stop_token_ids", ["bad"] * 129, "129 entries"),
+        (COMPLETIONS, "bad_words", [0] * 129, "129 entries"),
+        (COMPLETIONS, "bad_words", ["a" * 5000], "5000 characters"),
+        (CHAT, "logit_bias", dict.fromkeys(range(1025), "bad"), "1025 entries"),
+        (CHAT, "messages", ["bad"] * 1281, "1281 entries"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_is_too_long_is_refused_before_it_is_read(server, path, field, value, cause):
+    error = server.refusal(path, **{"prompt": "a", "messages": HELLO} | {field: value})
+    assert error["param"] == field and cause in error["message"]
+
+
+def test_deep_json_in_a_tool_call_gets_a_400(server):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[" * 10**5}}]}
+    error = server.refusal(CHAT, messages=[*HELLO, call])
+    assert error["code"] == 400 and "tool_calls" in error["message"]
 
 
 @pytest.mark.parametrize(

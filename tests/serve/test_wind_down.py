@@ -1,9 +1,12 @@
 """Clients that leave or dawdle, and servers that stop or die."""
 
 import http.client
+import json
+import os
 import socket
 import threading
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 
@@ -12,11 +15,17 @@ pytest.importorskip("fastapi")
 import uvicorn
 
 from jaxinfer import AsyncLLM
+from jaxinfer.serve.__main__ import main
 from jaxinfer.serve.app import make_app
+from jaxinfer.serve.listener import Listener
 from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.orders import Desk
+from jaxinfer.serve.replies import Reply
+from jaxinfer.serve.threads import LARGE_BODY_BYTES
 from tests.helpers import generate, params
 from tests.serve.servers import (
     CHAT,
+    COMPLETIONS,
     HELLO,
     PLAIN,
     Endpoint,
@@ -42,8 +51,9 @@ def in_this_process(llm, **options):
     """For faults that must be put into the engine."""
     engine = AsyncLLM.from_llm(llm)
     app = make_app(engine, "tiny", ServerOptions(["tiny"], **options))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=0))
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a reader stalls it soon
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
@@ -78,6 +88,76 @@ def test_a_slow_reader_stalls_nobody(server):
     assert len(chunks[-1]["choices"][0]["logprobs"]["content"]) > 10  # what piled up came in one piece
 
 
+def test_a_client_that_stalls_loses_its_place_in_the_queue(llm):
+    def status():
+        return server.http.post("/tokenize", json={"prompt": "a"}).status_code
+
+    with in_this_process(llm, client_timeout=1, max_queue_length=8) as server:
+        body = {"prompt": "a" * 40, "n": 8, "echo": True, "prompt_logprobs": 20, "max_tokens": 1}
+        with server.send_raw(**body, stream=True) as never_reads:
+            never_reads.recv(1, socket.MSG_PEEK)  # it now holds every place
+            wait_until(lambda: status() == 200, 60)
+            with pytest.raises(http.client.IncompleteRead):
+                read_reply(never_reads)
+        never_ends = socket.create_connection(("127.0.0.1", server.port), 60)
+        never_ends.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{".encode())
+        code, text = read_reply(never_ends)
+        assert code == 408 and "--client-timeout" in text
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "path", "body"),
+    [
+        (Desk, "tokenize", "/tokenize", {"prompt": "a", "padding": " " * LARGE_BODY_BYTES}),
+        (Desk, "chat", CHAT, {"messages": HELLO, "max_tokens": 1, "padding": " " * LARGE_BODY_BYTES}),
+        (Reply, "events", COMPLETIONS, {"prompt": "a" * 15, "prompt_logprobs": 20, "stream": True}),
+    ],
+    ids=["tokenize", "chat", "reply"],
+)
+def test_large_work_takes_turns_and_small_requests_pass_it(llm, monkeypatch, owner, method, path, body):
+    released, entered, work = threading.Event(), [], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args: (entered.append(1), released.wait(60), work(*args))[2])
+    monkeypatch.setattr("jaxinfer.serve.threads.LARGE_REPLY_ENTRIES", 300)
+    with in_this_process(llm) as server:
+        try:
+            large = [server.send_raw(path, **body | {"max_tokens": 1}) for _ in range(9)]
+            wait_until(lambda: entered)
+            server.post(prompt="a", max_tokens=1)
+            assert len(entered) == 1
+        finally:
+            released.set()
+        assert [read_reply(connection)[0] for connection in large] == [200] * 9
+
+
+def test_requests_that_outlast_the_shutdown_timeout_get_a_503(llm, monkeypatch, caplog):
+    monkeypatch.setattr(llm._core, "step", lambda: threading.Event().wait(0.01))  # so that none can finish
+    with in_this_process(llm) as server:
+        whole, streamed = (server.send_raw(**ENDLESS, stream=stream) for stream in (False, True))
+        wait_until(lambda: server.metrics()["num_requests_waiting"] == 2)
+    status, text = read_reply(whole)
+    assert status == json.loads(text)["error"]["code"] == 503
+    assert parse_events(read_reply(streamed)[1])[-1]["error"]["code"] == 503
+    assert not llm._core.engine.unfinished and "Traceback" not in caplog.text
+
+
+def test_an_engine_that_hangs_as_the_server_stops_does_not_keep_the_process(llm, monkeypatch):
+    unstuck = threading.Event()
+
+    def exit_now(status):
+        raise SystemExit(status)
+
+    monkeypatch.setattr("jaxinfer.async_llm.LLM", lambda model: llm)
+    monkeypatch.setattr(llm, "warm_up", lambda: None)
+    monkeypatch.setattr("jaxinfer.serve.__main__.gc", Mock())
+    monkeypatch.setattr(Listener, "serve", lambda *_, **__: llm._client.worker.start(unstuck.wait, 60))
+    monkeypatch.setattr(os, "_exit", exit_now)
+    try:
+        with pytest.raises(SystemExit, match="1"):
+            main(["tiny", "--port", "0", "--engine-timeout", "1"])
+    finally:
+        unstuck.set()
+
+
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 def test_a_dead_engine_fails_its_requests_and_health(llm, monkeypatch, fault):
     unstuck = threading.Event()
@@ -103,9 +183,10 @@ def test_a_dead_engine_fails_its_requests_and_health(llm, monkeypatch, fault):
 
 
 @pytest.mark.parametrize("limit", [{"kv_lease_duration": 1}, {"kv_lease_bytes": 1}])
-def test_kv_that_nobody_pulls_is_dropped(llm, limit):
+def test_kv_that_nobody_pulls_is_dropped(llm, limit, caplog):
     with in_this_process(llm, kv_producer=True, **limit) as server:
         reply = server.post(prompt="a", max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+        assert "not exported" not in caplog.text
         wait_until(lambda: server.metrics()["jaxinfer:kv_lease_bytes"] == 0)
         assert server.http.get(f"/kv/{reply['kv_transfer_params']['remote_request_id']}/0").status_code == 404
 
