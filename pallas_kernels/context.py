@@ -117,7 +117,8 @@ class SplitContext:
 
         def one_round(index: jax.Array, state: State) -> State:
             own = rounds.own_states(index, lax.axis_index(CONTEXT_AXIS), q, cache)
-            return rounds.fold_in(index, state, lax.all_gather(own, CONTEXT_AXIS))
+            by_rank = lax.all_gather(jnp.concatenate(own, axis=-1), CONTEXT_AXIS)
+            return rounds.fold_in(index, state, State(*jnp.split(by_rank, [heads.dim, heads.dim + 1], -1)))
 
         return self.backend.normalise(lax.fori_loop(0, rounds.count, one_round, rounds.empty), heads, q.dtype)
 

@@ -27,9 +27,7 @@ class Readout:
     purpose: Purpose
     requests: list[Request]
     tokens: Any = None  # the drawn tokens or, for a scored output, the greedy ones
-    report: Sequence[Any] | None = (
-        None  # arrays of each token's value and rank, and of the top ids and values
-    )
+    report: Sequence[Any] | None = None  # each token's value and rank, and the top ids and values
 
 
 class Launcher(Protocol):

@@ -52,13 +52,12 @@ def assemble(
     backend = choose_backend(options, config, dtype, device)
     if draft_config:  # its shapes must suit the backend too
         try:
-            choose_backend(options, getattr(draft_config, "decoder", draft_config), dtype, device)
+            shape = draft_config.decoder if isinstance(draft_config, EagleConfig) else draft_config
+            choose_backend(options, shape, dtype, device)
         except ValueError as error:
             raise ValueError(f"For the drafter in speculative_config: {error}") from None
-    memory, drafts = (
-        usable_bytes(mesh, options.gpu_memory_utilization),
-        draft.num_speculative_tokens if draft else 0,
-    )
+    memory = usable_bytes(mesh, options.gpu_memory_utilization)
+    drafts = draft.num_speculative_tokens if draft else 0
     layout = plan_layout(options, config, dtype, backend, on_cpu, memory, drafts, draft_config)
     logger.info(
         f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, "
@@ -96,11 +95,8 @@ def context_for(backend: Backend, layout: Layout) -> Context:
 
 def _costs(model: Decoder, draft: ModelConfig | EagleConfig | None, layout: Layout, on_cpu: bool) -> Costs:
     """From the bytes that are read. Timing could be closer, but all hosts must make the same choice."""
-    config, dtype, doubling = (
-        model.config,
-        model.build.dtype,
-        ROWS_THAT_DOUBLE_A_STEP["cpu" if on_cpu else "gpu"],
-    )
+    config, dtype = model.config, model.build.dtype
+    doubling = ROWS_THAT_DOUBLE_A_STEP["cpu" if on_cpu else "gpu"]
     vocabulary = config.vocab_size * config.hidden_size * dtype.itemsize
     own, drafting = weight_bytes(config, dtype), weight_bytes(draft, dtype)
     if isinstance(draft, EagleConfig):  # it reads no embedding, but EAGLE-1 reads the model's head

@@ -105,8 +105,7 @@ class Forward:
     def head(self, states: States, head: Arrays, rows: jax.Array, *, width: int) -> tuple[jax.Array, Targets]:
         """Logits of `width` tokens for the chosen rows. Negative rows, which come last, are padding."""
         hidden, seat, position = (field.at[jnp.maximum(rows, 0)].get(mode="clip") for field in states)
-        logits = self.parts.head.bind(head).logits(hidden.view(self._build.dtype), (rows >= 0).sum())[
-            :, :width
-        ]
+        live = (rows >= 0).sum()
+        logits = self.parts.head.bind(head).logits(hidden.view(self._build.dtype), live)[:, :width]
         logits = jnp.pad(logits, [(0, 0), (0, width - logits.shape[1])], constant_values=-jnp.inf)
         return logits, Targets(jnp.where(rows < 0, -1, seat), position)

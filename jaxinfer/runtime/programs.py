@@ -19,8 +19,6 @@ from jaxinfer.runtime.compile_cache import CompileCache
 from pallas_kernels.options import compiler_options
 
 Key = tuple[Hashable, ...]
-
-
 WHOLE = P()  # every device has all of it
 
 

@@ -50,9 +50,8 @@ class Option(IntEnum):
 
 
 class Seats(NamedTuple):
-    computed: (
-        jax.Array
-    )  # two columns: the positions that have their KV, and those up to the last imported one
+    # Two columns: the positions that have their KV, and those up to the last imported one.
+    computed: jax.Array
     tokens: jax.Array
     pages: jax.Array
     options: jax.Array

@@ -36,10 +36,8 @@ def call_kernel(
     **options: Any,
 ) -> Any:
     """Runs `body(*inputs, outputs, *scratch)`. Inputs and outputs are trees, which may hold None."""
-    (arrays, out_types), tree = (
-        map(jax.tree.leaves, (inputs, out_type)),
-        jax.tree.structure((inputs, out_type)),
-    )
+    arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(out_type)
+    tree = jax.tree.structure((inputs, out_type))
 
     def kernel(*refs: Ref) -> None:
         in_refs, out_refs = tree.unflatten(refs[: tree.num_leaves])

@@ -148,10 +148,8 @@ def matmul(
                     )
                     return acc[...]
 
-                totals, work = (
-                    list(totals),
-                    [*itertools.product(range(0, tiles.k, FP8_RUN), range(len(totals)))],
-                )
+                totals = list(totals)
+                work = [*itertools.product(range(0, tiles.k, FP8_RUN), range(len(totals)))]
                 for k, i in work:
                     run = pl.run_scoped(partial(product, i * span, k), plgpu.ACC((share, span), jnp.float32))
                     if (k, i) == work[-1]:

@@ -73,9 +73,8 @@ def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
     def body(row: jax.Array, x_ref: Ref, static_refs: Sequence[Ref], out: Any) -> None:
         _store_quantized(_load(x_ref, row), quantizer, static_refs, out, row)
 
-    return _by_row(
-        "quantize", body, (x, (quantizer.scale, quantizer.zero)), [_rows_type(x, quantizer)], live
-    )[0]
+    inputs = x, (quantizer.scale, quantizer.zero)
+    return _by_row("quantize", body, inputs, [_rows_type(x, quantizer)], live)[0]
 
 
 def add_rms_norm(

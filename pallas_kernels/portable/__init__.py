@@ -109,10 +109,8 @@ class Portable:
     def _single_tiling(self, heads: Heads, tiles: int) -> dict[str, Any]:
         if not self.on_cpu:
             return self._chunk_tiling
-        return {
-            "tokens": 2 if heads.group == 1 else 1,
-            "lanes": min(8, tiles // 2),
-        }  # a matmul needs two rows
+        tokens = 2 if heads.group == 1 else 1  # a matmul needs two rows
+        return {"tokens": tokens, "lanes": min(8, tiles // 2)}
 
     @property
     def _chunk_tiling(self) -> dict[str, Any]:

@@ -28,9 +28,9 @@ def results(llm):
     crossing = generate(llm, [LONG[:505], LONG[:1020]], sampled)  # each decodes into a new segment
 
     # A prefix hit starts on its prefix's rank, so these outgrow one pool however many there are.
-    crowd = [LONG[:16] + random_ids(seed, 270) for seed in range(4)]
-    crowded = generate(llm, crowd, params(max_tokens=40))
-    assert llm.stats.preemptions
+    preemptions = llm.stats.preemptions
+    crowded = generate(llm, [[*LONG[:16], token] for token in range(4)], params(max_tokens=300))
+    assert llm.stats.preemptions > preemptions
     digests = [llm.export_kv(prompt).digest for prompt in (LONG, [1, 2, 3])]
     return repr((bits(mixed + hit + crossing + crowded), digests, llm.fingerprint))
 

@@ -18,6 +18,6 @@ def test_the_whole_step_lowers_and_only_gathers(quantization, rows, decode_only)
     assert sum(str(module).count("@mosaic_gpu") for module in modules) >= 9
     found = [collective for module in modules for collective in collectives(module)]
     assert {collective.name for collective in found} == {"stablehlo.all_gather"}
-    # A layer gathers four activations, the three parts of its decodes' states, and an extend's KV.
+    # A layer gathers four activations, its decodes' states, and an extend's KV.
     layers = config.num_layers
-    assert Counter(c.dtype for c in found) == {"bf16": 1 + (5 - decode_only) * layers, "f32": 3 * layers + 1}
+    assert Counter(c.dtype for c in found) == {"bf16": 1 + (5 - decode_only) * layers, "f32": layers + 1}

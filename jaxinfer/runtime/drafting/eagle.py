@@ -108,10 +108,8 @@ class Eagle(Drafter):
         self, weights: EagleWeights, seats: Seats, step: StepRows, position: jax.Array
     ) -> tuple[EagleHead, jax.Array, StepContext]:
         """The head, the rows' embedded tokens, and their context, as yet with no attention work."""
-        head, slots = (
-            self._part.bind(weights.own),
-            slots_of(seats.pages, step.seat, position, step.real, self._page_size),
-        )
+        head = self._part.bind(weights.own)
+        slots = slots_of(seats.pages, step.seat, position, step.real, self._page_size)
         embedding = head.embed_tokens or self._model.parts.embedding.bind(weights.embedding)
         rope = weights.rope[jnp.maximum(position - 1, 0)].view(self._build.dtype)
         context = StepContext(step.live, rope, self._build.context.own_slots(slots), {})
