@@ -76,7 +76,7 @@ class Core:
             sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
         )
         spec, self._dummy = options.speculative_config, options.load_format == "dummy"
-        self._draft = spec and open_drafter(spec, checkpoint, dummy=self._dummy)
+        self._draft = open_drafter(spec, checkpoint, dummy=self._dummy) if spec else None
         self.runner, self.layout, mesh, self.speculation = assemble(
             options, config, checkpoint.stored_dtype, self._draft, self.stats
         )

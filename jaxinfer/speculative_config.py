@@ -55,13 +55,16 @@ class SpeculativeConfig:
         for key, value in mapping.items():
             if key not in keys:
                 _check_harmless(key, value, keys)
-        given = {key: _read(key, mapping[key]) for key in keys if mapping.get(key) is not None}
+        given: dict[str, Any] = {
+            key: _read(key, mapping[key]) for key in keys if mapping.get(key) is not None
+        }
         # vLLM's older way to ask for ngram.
         if given.get("model") in ("ngram", "[ngram]") and given.get("method", "ngram") == "ngram":
             given["method"] = "ngram"
             del given["model"]
         if given.get("method") == "ngram":
-            return cls(**given | _ngram_lookup(given))
+            given |= _ngram_lookup(given)
+            return cls(**given)
         if "model" not in given:
             raise ValueError("speculative_config needs a model: name the drafter, or set method to 'ngram'.")
         for key in ("prompt_lookup_min", "prompt_lookup_max"):

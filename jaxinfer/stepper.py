@@ -119,7 +119,8 @@ class Stepper:
             self.client.worker.start(self._step)
 
     def _publish(self, tracks: list[Track]) -> None:
-        now, changed = time.monotonic(), {}
+        now = time.monotonic()
+        changed: dict[Stream, None] = {}
         for track in tracks:
             request, stream = track.request, track.stream
             length = len(request.token_ids)

@@ -28,8 +28,8 @@ def quantize(x: jax.Array, quantizer: Quantizer) -> Quantized:
 def dequantize(x: Rows) -> jax.Array:
     if not isinstance(x, Quantized):
         return x.astype(jnp.float32)
-    scale, zero = (None if column is None else column[: len(x.values), None] for column in x[1:])
-    return (x.values.astype(jnp.float32) - (0 if zero is None else zero)) * scale
+    rows, values = len(x.values), x.values.astype(jnp.float32)
+    return (values if x.zero is None else values - x.zero[:rows, None]) * x.scale[:rows, None]
 
 
 def linear(x: Rows, projections: Sequence[Projection], out_dtype: DTypeLike) -> jax.Array:

@@ -144,7 +144,7 @@ def _is_zero(tensor: StoredTensor) -> bool:
 def _value_faults(tensors: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
     """A zero weight scale is a row of zeros, but activations are divided by theirs."""
     largest = np.finfo(np.float32).max
-    least = {".weight_scale": 0.0, ".input_scale": np.finfo(np.float32).tiny}
+    least = {".weight_scale": 0.0, ".input_scale": float(np.finfo(np.float32).tiny)}
     faulty = []
     for name in tensors:
         if name.endswith(_SCALES):

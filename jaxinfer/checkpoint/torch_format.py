@@ -53,7 +53,7 @@ class _DescriptionReader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # New functions each time, because a pickle can set the attributes of what it is given.
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _View(*storage, offset, shape, strides)
+            return lambda storage, offset, shape, strides, *_: _View._make((*storage, offset, shape, strides))
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if (module, name) == ("collections", "OrderedDict"):

@@ -134,7 +134,8 @@ class ModelConfig:
         if not self.tie_word_embeddings:
             modules["lm_head"] = embedding, False
 
-        shapes, schemes = {}, self.schemes()
+        shapes: dict[str, tuple[int, ...]] = {}
+        schemes = self.schemes()
         for module, (shape, biased) in modules.items():
             parts = {"weight": shape} | ({"bias": shape[:1]} if biased else {})
             if module in schemes:

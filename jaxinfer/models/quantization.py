@@ -58,7 +58,8 @@ class SchemeRules:
         try:
             settings = _object(config, key)
             _check_supported(settings)
-            groups, targets = _object(settings, "config_groups"), {}
+            groups = _object(settings, "config_groups")
+            targets: dict[str, Scheme] = {}
             for name in groups:
                 group = _object(groups, name)
                 targets |= dict.fromkeys(_patterns(group, "targets"), _read_scheme(group))

@@ -144,7 +144,8 @@ class Decoder:
         )
 
         # All groups of layers tap the same places, so that they share one program.
-        depth, updated, entered = self._layers_per_program(decode_only), [], {}
+        depth, updated = self._layers_per_program(decode_only), []
+        entered: dict[int, jax.Array] = {}
         places = tuple(sorted({tap % depth for tap in taps}))
         for start in range(0, len(layers), depth):
             group = slice(start, start + depth)

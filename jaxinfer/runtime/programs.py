@@ -59,6 +59,8 @@ class Programs:
         """`context` describes what all the functions close over, for the cache on disk."""
         self.mesh, self._context, self._stats = mesh, context, stats
         self._device = mesh.local_devices[0]
+        # CPU devices share a few threads. Queued programs can hold them all, and starve a collective.
+        self._one_at_a_time = mesh.size > 1 and self._device.platform == "cpu"
         self._cache = CompileCache(mesh)
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self._pending: dict[Key, tuple[Future[jax.stages.Compiled], Any]] = {}
@@ -108,7 +110,8 @@ class Programs:
                 for _ in tqdm([key], disable=None, **bar):
                     self._collect(key)
             compiled = self._compiled[key]
-        return compiled(*args)
+        results = compiled(*args)
+        return jax.block_until_ready(results) if self._one_at_a_time else results
 
     def prepare(
         self,

@@ -37,7 +37,7 @@ def call_kernel(
 ) -> Any:
     """Runs `body(*inputs, outputs, *scratch)`. Inputs and outputs are trees, which may hold None."""
     arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(out_type)
-    tree = jax.tree.structure((inputs, out_type))
+    tree: Any = jax.tree.structure((inputs, out_type))
 
     def kernel(*refs: Ref) -> None:
         in_refs, out_refs = tree.unflatten(refs[: tree.num_leaves])

@@ -41,7 +41,7 @@ def _by_row(
         row = lax.axis_index("row")
         pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 
-    options = {"grid": (rows,), "grid_names": ("row",), "compiler_params": compiler_params()}
+    options: dict[str, Any] = {"grid": (rows,), "grid_names": ("row",), "compiler_params": compiler_params()}
     return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, kernel_name=name, **options)
 
 
@@ -49,9 +49,8 @@ def _rows_type(x: jax.Array, quantizer: Quantizer | None) -> Any:
     if quantizer is None:
         return jax.ShapeDtypeStruct(x.shape, x.dtype)
     column = jax.ShapeDtypeStruct((max(len(x), WGMMA_ROWS),), jnp.float32)  # a matmul reads a whole tile's
-    return Quantized(
-        jax.ShapeDtypeStruct(x.shape, quantizer.dtype), column, None if quantizer.symmetric else column
-    )
+    values = jax.ShapeDtypeStruct(x.shape, quantizer.dtype)
+    return Quantized._make((values, column, None if quantizer.symmetric else column))
 
 
 def _store_quantized(
@@ -61,7 +60,7 @@ def _store_quantized(
     if quantizer.scale is None:
         scale, zero = scale_and_zero(wide, quantizer)
     else:
-        scale, zero = (None if ref is None else ref[0] for ref in static_refs)
+        scale, zero = jax.tree.map(lambda ref: ref[0], static_refs)
     out.scale[row] = scale
     if zero is not None:
         out.zero[row] = zero

@@ -7,6 +7,7 @@ XLA promises neither, so the tests check both.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -43,8 +44,8 @@ class Portable:
             scale, zero = jax.tree.map(
                 lambda value: jnp.tile(value, len(x)), (quantizer.scale, quantizer.zero)
             )
-        columns = jax.tree.map(lambda vector: vector[:, None], (scale, zero))
-        return Quantized(to_8_bits(wide, *columns, dtype=quantizer.dtype), scale, zero)
+        values = to_8_bits(wide, scale[:, None], None if zero is None else zero[:, None], quantizer.dtype)
+        return Quantized(values, scale, zero)
 
     def linear(
         self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
@@ -136,10 +137,8 @@ class Portable:
         last = ranges.last[order]
         tiles = QueryTiles(ranges.sequence[order], order, last, last, ranges.first[order], real.sum())
         out = jnp.zeros((len(order), heads.query, heads.dim + 2), jnp.float32)
-        options = self._single_tiling(heads, len(order)) | {
-            "finish": lambda state: jnp.concatenate(state, -1)
-        }
-        out = attend(q[ranges.row], cache, page_table, tiles, out, window=None, **options)
+        tiling, whole_state = self._single_tiling(heads, len(order)), partial(jnp.concatenate, axis=-1)
+        out = attend(q[ranges.row], cache, page_table, tiles, out, window=None, finish=whole_state, **tiling)
         return State(*jnp.split(out, [heads.dim, heads.dim + 1], axis=-1))
 
     def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:

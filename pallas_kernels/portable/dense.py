@@ -43,9 +43,10 @@ def project(x: Rows, projection: Projection) -> jax.Array:
     if not isinstance(x, Quantized):
         product = _times(x, weight)
         return product if bias is None else product + bias.astype(jnp.float32)
+    assert scale is not None
     if weight.dtype == jnp.int8:  # exact, so in any order
         total = jnp.einsum("mk,nk->mn", x.values, weight, preferred_element_type=jnp.int32)
-        if x.zero is not None:
+        if x.zero is not None and sums is not None:
             total -= x.zero.astype(jnp.int32)[:, None] * sums
     else:
         total = matmul(x.values.astype(jnp.float32), weight.astype(jnp.float32))

@@ -87,10 +87,9 @@ class Eagle(Drafter):
         return [partial(self._logits, index=0, seats=[], size=size) for size in self._layout.draft_buckets]
 
     def _weights(self, memory: EagleMemory) -> EagleWeights:
-        borrowed = self._model.parts.embedding_slots, self._model.parts.head_slots
-        return EagleWeights(
-            self._own.select(self._slots), *map(self._model.weights.select, borrowed), memory.rope
-        )
+        parts, borrow = self._model.parts, self._model.weights.select
+        own = self._own.select(self._slots)
+        return EagleWeights(own, borrow(parts.embedding_slots), borrow(parts.head_slots), memory.rope)
 
     def _logits(self, frame: Frame, index: int, seats: list[int], size: int) -> tuple[jax.Array, Targets]:
         memory, spans = frame.draft_memory, [(seat, row, 1, index) for row, seat in enumerate(seats)]

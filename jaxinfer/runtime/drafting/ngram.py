@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +42,7 @@ class Ngram(Drafter):
         self, programs: Programs, sampler: Sampler, layout: Layout, shortest: int, longest: int, drafts: int
     ) -> None:
         super().__init__(programs, sampler, layout)
-        self._constants = {"shortest": shortest, "longest": longest, "drafts": drafts}
+        self._constants: dict[str, Any] = {"shortest": shortest, "longest": longest, "drafts": drafts}
 
     def propose(self, frame: Frame, step: Step) -> None:
         if seats := [request.seat for request, _ in step.drafts]:
