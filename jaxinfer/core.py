@@ -166,6 +166,8 @@ class Core:
     def import_kv(self, bundle: KVBundle, cache_salt: str | None) -> int:
         """The caller has verified the bundle. This is one call, so no step, sleep or update comes between."""
         self.check_ready()
+        if self.spans_hosts:
+            check_same("KV to import", repr((bundle.digest, cache_salt)).encode())
         check_fingerprint(bundle, self.fingerprint, self._plain_fingerprint_parts())
         with _refusing_when_full("A slice of the KV"):
             return import_bundle(

@@ -42,7 +42,12 @@ def main(model, port, process, fate):
         try:
             generate(llm, [[int(process)]])
         except ValueError as error:
-            print(json.dumps({"refusal": str(error), "results": results(llm)}))
+            report = {"refusal": str(error), "results": results(llm)}
+        bundles = [llm.export_kv([token] * 3) for token in range(2)]
+        try:
+            llm.import_kv(bundles[int(process)])
+        except ValueError as error:
+            print(json.dumps(report | {"import": str(error)}))
     else:
         while True:
             generate(llm, [[1]])

@@ -33,6 +33,7 @@ def test_two_processes_give_one_devices_bits_and_refuse_to_diverge(tiny_model, o
         for process in processes:
             report = json.loads(process.communicate(timeout=900)[0].splitlines()[-1])
             assert "Process 1 has other requests or seeds than process 0" in report["refusal"]
+            assert "Process 1 has other KV to import than process 0" in report["import"]
             assert report["results"] == one_device[1]
 
 
