@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import jax
@@ -29,9 +30,10 @@ def two_processes(model, fate):
 
 
 def test_two_processes_give_one_devices_bits_and_refuse_to_diverge(tiny_model, one_device):
-    with two_processes(tiny_model, "finish") as processes:
-        for process in processes:
-            report = json.loads(process.communicate(timeout=900)[0].splitlines()[-1])
+    # Both are read at once: neither exits before the other, and a report can overfill its pipe.
+    with ThreadPoolExecutor(2) as readers, two_processes(tiny_model, "finish") as processes:
+        for output in readers.map(lambda process: process.communicate(timeout=900)[0], processes):
+            report = json.loads(output.splitlines()[-1])
             assert "Process 1 has other requests or seeds than process 0" in report["refusal"]
             assert "Process 1 has other KV to import than process 0" in report["import"]
             assert report["results"] == one_device[1]
