@@ -77,7 +77,7 @@ def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shar
 
 def test_vllms_spellings_are_taken_and_values_stay_text():
     words = "--prompt=--top_k --max_num_seqs 3 --no-enable_prefix_caching --enforce-eager --swap-space 4"
-    args = make_parser().parse_args([*words.split(), "--tensor-parallel-size=1", "--stop", "1_0", r"\n"])
+    args = make_parser().parse_args([*words.split(), "--pipeline-parallel-size=1", "--stop", "1_0", r"\n"])
     assert engine_options(args) == {"max_num_seqs": 3, "enable_prefix_caching": False}
     assert (args.prompt, args.stop) == ("--top_k", ["1_0", r"\n"])
 
@@ -92,7 +92,7 @@ def test_vllms_spellings_are_taken_and_values_stay_text():
         ("--prompt a --output out", "--output does not"),
         ("--prompt a --top-p 2", "top_p must be"),
         ("--prompt a --dtype int4", "dtype must be"),
-        ("--prompt a --tensor-parallel-size 3", "tensor_parallel_size=3"),
+        ("--prompt a --pipeline-parallel-size 2", "pipeline_parallel_size=2"),
         ("--prompt=", "is empty"),
         ("--input in.jsonl", "needs --output"),
     ],

@@ -190,7 +190,7 @@ def test_one_bad_request_runs_none_and_harms_nothing(llm, prompt, options, messa
     [
         ({"max_num_seq": 1}, "Did you mean 'max_num_seqs'"),
         ({"tensor_parallel_size": 3}, "tensor_parallel_size"),
-        ({"quantization": "awq"}, "quantization='awq'"),
+        ({"quantization": "awq"}, "quantization must be .*awq"),
         ({"hf_token": "secret"}, r"hf_token=\.\.\."),
         ({"dtype": "float16"}, "dtype must be one of auto, bfloat16, float32"),
         ({"block_size": 24}, "block_size"),
@@ -297,7 +297,7 @@ def test_a_damaged_or_unwritable_compile_cache_costs_only_time(tmp_path, monkeyp
     def hits(folder):
         monkeypatch.setenv("JAXINFER_CACHE_DIR", str(folder))
         stats = Stats()
-        assert Programs(jax.devices()[0], "", stats).run(("double",), lambda x: 2 * x, np.int32(4)) == 8
+        assert Programs(jax.make_mesh((1,), ("x",)), "", stats).run(("double",), lambda x: 2 * x, np.int32(4)) == 8
         return stats.compile_cache_hits
 
     assert [hits(tmp_path), hits(tmp_path)] == [0, 1]
@@ -311,7 +311,7 @@ def test_jaxs_own_compile_cache_does_not_spoil_ours(tmp_path):
 import jax, numpy as np
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.programs import Programs
-assert Programs(jax.devices()[0], "", Stats()).run(("f",), lambda x: 2 * x + 1, np.int32(4)) == 9
+assert Programs(jax.make_mesh((1,), ("x",)), "", Stats()).run(("f",), lambda x: 2 * x + 1, np.int32(4)) == 9
 """
     theirs = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),

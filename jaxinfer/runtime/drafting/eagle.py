@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.engine.scheduler import Step
@@ -173,4 +174,6 @@ class Eagle(Drafter):
         )
         logits = head.logits(hidden, self._model.parts.head.bind(weights.head), step.live)
         targets = Targets(jnp.where(step.real, step.seat, -1), step.position + 1)
-        return cache, carried.at[:rows].set(states.view(carried.dtype)), logits, targets
+        # Not `.at[:rows]`: over a whole array it has an empty index, on which JAX 0.11's partitioner crashes.
+        carried = lax.dynamic_update_slice_in_dim(carried, states.view(carried.dtype), 0, 0)
+        return cache, carried, logits, targets
