@@ -145,6 +145,9 @@ pickle.dump(outputs, sys.stdout.buffer)
 """
 
 
+@pytest.mark.parametrize(
+    "base", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_a_new_process_with_a_cold_cache_fewer_cores_and_other_jax_settings(base):
     settings = {
         "JAXINFER_CACHE_DIR": "",

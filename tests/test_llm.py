@@ -297,7 +297,10 @@ def test_a_damaged_or_unwritable_compile_cache_costs_only_time(tmp_path, monkeyp
     def hits(folder):
         monkeypatch.setenv("JAXINFER_CACHE_DIR", str(folder))
         stats = Stats()
-        assert Programs(jax.make_mesh((1,), ("x",)), "", stats).run(("double",), lambda x: 2 * x, np.int32(4)) == 8
+        assert (
+            Programs(jax.make_mesh((1,), ("x",)), "", stats).run(("double",), lambda x: 2 * x, np.int32(4))
+            == 8
+        )
         return stats.compile_cache_hits
 
     assert [hits(tmp_path), hits(tmp_path)] == [0, 1]

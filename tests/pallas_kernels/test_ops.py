@@ -1,5 +1,7 @@
 """One suite for every backend: each op is close to its reference, and a row's bits are its own."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,13 +25,14 @@ from tests.pallas_kernels.harness import (
 TOLERANCE = {jnp.float32: 1e-5, jnp.bfloat16: 5e-3}
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(("portable", jnp.float32), id="portable-float32"),
-        pytest.param(("portable", jnp.bfloat16), id="portable-bfloat16"),
-        pytest.param(("hopper", jnp.bfloat16), id="hopper", marks=pytest.mark.hopper),
-    ]
-)
+SETTINGS = [
+    pytest.param(("portable", jnp.float32), id="portable-float32"),
+    pytest.param(("portable", jnp.bfloat16), id="portable-bfloat16"),
+    pytest.param(("hopper", jnp.bfloat16), id="hopper", marks=pytest.mark.hopper),
+]
+
+
+@pytest.fixture(params=SETTINGS)
 def setting(request):
     name, dtype = request.param
     device = jax.devices()[0]
@@ -151,11 +154,18 @@ def projections(heads, lengths, dtype):
     return [normal(length, length, width, scale=1.5, dtype=dtype) for length in lengths]
 
 
-@pytest.mark.parametrize(
-    "heads",
-    [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64), Heads(6, 2, 128, window=600)],
-    ids=str,
-)
+HEADS = [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64), Heads(6, 2, 128, window=600)]
+
+
+def attention_cases():
+    """float32 shows every last bit. On the portable backend, bfloat16 only rounds them away."""
+    for setting, heads in itertools.product(SETTINGS, HEADS):
+        repeats = setting.id == "portable-bfloat16" and heads != HEADS[0]
+        marks = [*setting.marks, *[pytest.mark.exhaustive] * repeats]
+        yield pytest.param(*setting.values, heads, id=f"{setting.id}-{heads}", marks=marks)
+
+
+@pytest.mark.parametrize(("setting", "heads"), list(attention_cases()), indirect=["setting"])
 def test_attention_is_the_same_however_it_is_cut(setting, heads):
     backend, dtype = setting
     if backend == Portable(on_cpu=False) and heads.group != 3:
