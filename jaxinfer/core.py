@@ -125,7 +125,8 @@ class Core:
         self.fingerprint_parts["weights"] = self.runner.weights.digest
         self.fingerprint = fingerprint_of(self.fingerprint_parts)
         if self.spans_hosts:
-            settings = self.fingerprint, self.layout, self.options.speculative_config
+            digests = [weights.digest for weights in self.runner.all_weights]  # a drafter's too
+            settings = self.fingerprint, digests, self.layout, self.options.speculative_config
             check_same("weights, options or software", repr(settings).encode())
 
     def check_ready(self) -> None:

@@ -31,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("FAILED: the contract does not hold here.")
         return 1
     if any(row.occurred is False for row in rows):
-        print("NOT PROVEN: these options rule a disturbance out. Use the default batch and pool sizes.")
+        print(
+            "NOT PROVEN: these options rule a disturbance out. Use the default batch and pool sizes and, "
+            "if no draft was accepted, a drafter that was trained for this model."
+        )
         return 1
     skipped = sum(row.occurred is None for row in rows)
     but = f" but the {skipped} skipped" if skipped else ""
