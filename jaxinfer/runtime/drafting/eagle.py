@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.engine.scheduler import Step
@@ -174,6 +173,8 @@ class Eagle(Drafter):
         )
         logits = head.logits(hidden, self._model.parts.head.bind(weights.head), step.live)
         targets = Targets(jnp.where(step.real, step.seat, -1), step.position + 1)
-        # Not `.at[:rows]`: over a whole array it has an empty index, on which JAX 0.11's partitioner crashes.
-        carried = lax.dynamic_update_slice_in_dim(carried, states.view(carried.dtype), 0, 0)
-        return cache, carried, logits, targets
+        states = states.view(carried.dtype)
+        if rows == len(carried) and self._programs.mesh.size > 1:
+            # An update of a whole array has an empty index, on which JAX 0.11's partitioner crashes.
+            return cache, states, logits, targets
+        return cache, carried.at[:rows].set(states), logits, targets
