@@ -42,7 +42,7 @@ class RopeConfig:
             if (share := settings.get("partial_rotary_factor")) not in (None, 1):
                 raise ValueError(f"partial_rotary_factor={share!r} is not supported; only 1.0 is")
         kind = rope.get("rope_type", rope.get("type", "default"))
-        theta = number(rope if "rope_theta" in rope else config, "rope_theta", 10000.0)
+        theta = number(config if rope.get("rope_theta") is None else rope, "rope_theta", 10000.0)
         if kind == "default":
             return cls(kind, theta)
         if kind == "linear":
@@ -52,7 +52,7 @@ class RopeConfig:
             raise ValueError(f"RoPE kind {kind!r} is not supported{why}; use default, linear, llama3 or yarn")
         # Unlike rope_theta, this key wins at the top level in transformers.
         key = "original_max_position_embeddings"
-        original_length = count(config if key in config else rope, key, trained_length)
+        original_length = count(rope if config.get(key) is None else config, key, trained_length)
         if kind == "yarn":
             return _read_yarn(rope, theta, original_length, trained_length)
         low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")

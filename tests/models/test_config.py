@@ -55,6 +55,12 @@ def test_reads_a_config_as_transformers_does(changes):
     assert_reads_as_transformers(MINIMAL | changes)
 
 
+def test_a_null_does_not_hide_the_value_that_the_other_place_gives():
+    nested = {"rope_theta": 5e5, "rope_scaling": YARN | {"rope_theta": None}}
+    rope = ModelConfig.from_hf(MINIMAL | nested | {"original_max_position_embeddings": None}).rope
+    assert (rope.theta, rope.original_length) == (5e5, 500)
+
+
 def assert_reads_as_transformers(settings):
     ours = ModelConfig.from_hf(settings)
     with tempfile.TemporaryDirectory() as folder:
