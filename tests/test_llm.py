@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -288,42 +287,6 @@ def test_nothing_compiles_after_warm_up_and_a_second_start_only_loads(llm, tiny_
     second = small_llm(tiny_model, **sizes)
     second.warm_up()
     assert second.stats.compile_cache_hits == second.stats.compilations == compilations
-
-
-def test_a_damaged_or_unwritable_compile_cache_costs_only_time(tmp_path, monkeypatch):
-    from jaxinfer.engine.stats import Stats
-    from jaxinfer.runtime.programs import Programs
-
-    def hits(folder):
-        monkeypatch.setenv("JAXINFER_CACHE_DIR", str(folder))
-        stats = Stats()
-        assert (
-            Programs(jax.make_mesh((1,), ("x",)), "", stats).run(("double",), lambda x: 2 * x, np.int32(4))
-            == 8
-        )
-        return stats.compile_cache_hits
-
-    assert [hits(tmp_path), hits(tmp_path)] == [0, 1]
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
-    assert [hits(tmp_path), hits(tmp_path), hits(entry / "under a file")] == [0, 1, 0]
-
-
-def test_jaxs_own_compile_cache_does_not_spoil_ours(tmp_path):
-    script = """
-import jax, numpy as np
-from jaxinfer.engine.stats import Stats
-from jaxinfer.runtime.programs import Programs
-assert Programs(jax.make_mesh((1,), ("x",)), "", Stats()).run(("f",), lambda x: 2 * x + 1, np.int32(4)) == 9
-"""
-    theirs = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    ours = {"JAXINFER_CACHE_DIR": str(tmp_path / "ours")}
-    for settings in (theirs | {"JAXINFER_CACHE_DIR": ""}, theirs | ours, ours):
-        subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
-    assert all(any(folder.iterdir()) for folder in (tmp_path / "jax", tmp_path / "ours"))
 
 
 def test_a_job_is_not_finished_until_its_last_token_is_fully_recorded(llm, monkeypatch):

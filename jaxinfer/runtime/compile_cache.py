@@ -21,8 +21,8 @@ logger = logging.getLogger("jaxinfer")
 
 @cache
 def _source_digest() -> str:
-    own = Path(jaxinfer.__file__).parent
-    folders = own / "models", own / "runtime", Path(pallas_kernels.__file__).parent
+    """Of all the code, since programs trace functions and constants from outside `runtime` too."""
+    folders = Path(jaxinfer.__file__).parent, Path(pallas_kernels.__file__).parent
     files = sorted(
         file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".json")
     )
