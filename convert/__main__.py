@@ -7,11 +7,11 @@ import signal
 import sys
 from pathlib import Path
 
+from jaxinfer.cli import Parser
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m convert", description="Write a model as an Orbax checkpoint that jaxinfer loads."
-    )
+    parser = Parser("python -m convert", "Write a model as an Orbax checkpoint that jaxinfer loads.")
     parser.add_argument("source", metavar="SOURCE", help="a hub name or a checkpoint folder")
     parser.add_argument("target", metavar="TARGET", help="a new or empty folder")
     parser.add_argument("--revision", help="a branch, tag or commit, if SOURCE is a hub name")

@@ -111,7 +111,9 @@ def perplexity(logprobs: np.ndarray) -> float:
 
 def _require(*packages: str) -> None:
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise ValueError(f"--check needs {' and '.join(missing)}; run `pip install 'jaxinfer[check]'`")
+        raise ValueError(
+            f"--check needs {' and '.join(missing)}; run pip install '.[check]' in jaxinfer's folder"
+        )
 
 
 def _read_text(path: Path) -> str:

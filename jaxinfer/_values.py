@@ -1,13 +1,20 @@
 """Turn what users pass into plain Python values, or refuse it under the name they know it by."""
 
+import difflib
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from operator import countOf
 from typing import Any
 
 
 def refusal(name: str, expected: str, value: object) -> ValueError:
     return ValueError(f"{name} must be {expected}, but got {reprlib.repr(value)}.")
+
+
+def suggestion(unknown: object, known: Collection[str], plural: str) -> str:
+    """The cure for an unknown name: the closest one, or else all of them."""
+    close = difflib.get_close_matches(str(unknown), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The {plural} are {', '.join(known)}."
 
 
 def plain(value: Any) -> Any:

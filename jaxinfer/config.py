@@ -1,12 +1,11 @@
 """The options of `LLM` and of the commands: their defaults, their checks, and vLLM's that we do not have."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from jaxinfer._values import as_bool, as_float, as_int, is_collection, plain, refusal
+from jaxinfer._values import as_bool, as_float, as_int, is_collection, plain, refusal, suggestion
 from jaxinfer.speculative_config import SpeculativeConfig
 
 
@@ -141,9 +140,7 @@ def check_harmless(name: str, value: Any, own_options: list[str]) -> None:
     if name in NO_OPS:
         return
     if name not in ONLY_NEUTRAL:
-        close = difflib.get_close_matches(name, own_options, n=1)
-        cure = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(own_options)}."
-        raise ValueError(f"Unknown option {name!r}. {cure}")
+        raise ValueError(f"Unknown option {name!r}. {suggestion(name, own_options, 'options')}")
     if value is not None and plain(value) not in ONLY_NEUTRAL[name]:
         shown = "..." if name == "hf_token" else repr(value)  # a secret
         raise ValueError(f"jaxinfer does not support {name}={shown}. Leave {name} unset.")

@@ -1,14 +1,23 @@
 """How a request is sampled and when it ends, with vLLM's names, defaults and ranges."""
 
 import copy
-import difflib
 import math
 from collections.abc import Callable, Mapping, Set
 from dataclasses import MISSING, dataclass, field
 from enum import Enum
 from typing import Any, Self
 
-from jaxinfer._values import as_bool, as_float, as_int, as_text, as_token_ids, is_collection, plain, refusal
+from jaxinfer._values import (
+    as_bool,
+    as_float,
+    as_int,
+    as_text,
+    as_token_ids,
+    is_collection,
+    plain,
+    refusal,
+    suggestion,
+)
 
 MAX_N = 16384
 MAX_STOP_STRINGS = 256
@@ -246,9 +255,7 @@ _NO_EFFECT: dict[str, tuple[object, ...]] = {
 
 def _check_no_effect(name: str, value: Any, n: Any) -> None:
     if name not in _NO_EFFECT:
-        close = difflib.get_close_matches(name, _READERS, n=1)
-        cure = f"Did you mean {close[0]!r}?" if close else f"Its fields are {', '.join(_READERS)}."
-        raise ValueError(f"SamplingParams has no field {name!r}. {cure}")
+        raise ValueError(f"SamplingParams has no field {name!r}. {suggestion(name, _READERS, 'fields')}")
     harmless = (plain(n) or 1,) if name == "best_of" else _NO_EFFECT[name]
     if value is not None and plain(value) not in harmless:
         raise ValueError(f"jaxinfer does not support vLLM's sampling option {name}. Leave it unset.")

@@ -1,12 +1,11 @@
 """The `speculative_config` option: vLLM's keys, checked without opening any checkpoint."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jaxinfer._values import as_bool, as_int, as_text, plain, refusal
+from jaxinfer._values import as_bool, as_int, as_text, plain, refusal, suggestion
 
 METHODS = ("eagle", "eagle3", "draft_model", "ngram")
 MAX_DRAFTS = 16
@@ -116,8 +115,6 @@ def _check_harmless(key: Any, value: Any, own_keys: list[str]) -> None:
     if key in _NO_OPS:
         return
     if key not in _ONLY_NEUTRAL:
-        close = difflib.get_close_matches(str(key), own_keys, n=1)
-        cure = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(own_keys)}."
-        raise ValueError(f"Unknown key {key!r} in speculative_config. {cure}")
+        raise ValueError(f"Unknown key {key!r} in speculative_config. {suggestion(key, own_keys, 'keys')}")
     if value is not None and plain(value) not in _ONLY_NEUTRAL[key]:
         raise ValueError(f"jaxinfer does not support {key}={value!r} in speculative_config. Remove it.")

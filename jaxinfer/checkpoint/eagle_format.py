@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.checkpoint import converted_format, safetensors_format, torch_format
 from jaxinfer.checkpoint.sources import Source
-from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, LazyTensors, StoredTensor, _refuse
+from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, LazyTensors, StoredTensor, refuse_faults
 from jaxinfer.models._settings import count, flag
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import DRAFT_EMBEDDING, FC_BIAS, OFFSETS, EagleConfig
@@ -102,7 +102,7 @@ def select_tensors(config: EagleConfig, stored: Mapping[str, StoredTensor], sour
             if tensor.dtype not in (_INTEGER_DTYPES if name == OFFSETS else FLOAT_DTYPES)
         ],
     }
-    _refuse(faults, source)
+    refuse_faults(faults, source)
     if OFFSETS in needed:
         offsets = _read_offsets(config, found.get(OFFSETS), source)
         found[OFFSETS] = StoredTensor(offsets.shape, "int32", offsets.copy)

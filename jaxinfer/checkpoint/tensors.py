@@ -54,22 +54,15 @@ def select_tensors(config: ModelConfig, stored: Mapping[str, StoredTensor], sour
     for name, found in names.items():
         if stored[found].dtype not in (dtypes := _dtypes(name, schemes)):
             faults.setdefault(f"not {'/'.join(dtypes)}", []).append(f"{found} is {stored[found].dtype}")
-    _refuse(faults, source)
+    refuse_faults(faults, source)
     tensors = LazyTensors({name: stored[found].reshaped(shapes[name]) for name, found in names.items()})
     spare = [name for name in _spare_zero_points(config, stored) if not _is_zero(stored[name])]
-    _refuse({"not zero in a symmetric scheme": spare} | _value_faults(tensors), source)
-    check_tied_head(config, LazyTensors(stored), source)
+    refuse_faults({"not zero in a symmetric scheme": spare} | _value_faults(tensors), source)
+    _check_tied_head(config, LazyTensors(stored), source)
     return tensors
 
 
-def check_shapes(config: ModelConfig, shapes: Mapping[str, tuple[int, ...]], source: str) -> dict[str, str]:
-    """Maps each name that `config` needs to its name in `shapes`, or reports all faults in one ValueError."""
-    names, faults = _match(config, shapes)
-    _refuse(faults, source)
-    return names
-
-
-def check_tied_head(config: ModelConfig, tensors: Mapping[str, Any], source: str) -> None:
+def _check_tied_head(config: ModelConfig, tensors: Mapping[str, Any], source: str) -> None:
     """Refuses a tied model whose head is not its embedding, as transformers would untie the two."""
     embedding = _stored_name(EMBEDDING, tensors)
     if not config.tie_word_embeddings or embedding is None or HEAD not in tensors:
@@ -154,7 +147,7 @@ def _value_faults(tensors: Mapping[str, np.ndarray]) -> dict[str, list[str]]:
     return {"with a negative or non-finite scale, or an input scale of zero": faulty}
 
 
-def _refuse(faults: Mapping[str, list[str]], source: str) -> None:
+def refuse_faults(faults: Mapping[str, list[str]], source: str) -> None:
     reports = [
         f"{len(found)} {kind} ({', '.join(found[:_FAULTS_SHOWN])}{', ...' * (len(found) > _FAULTS_SHOWN)})"
         for kind, found in faults.items()

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 from transformers import AutoTokenizer, LlamaForCausalLM
 
-from jaxinfer.checkpoint import check_shapes, find_tokenizer, open_checkpoint
+from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.models.config import EMBEDDING, HEAD
 from tests.tiny import BOS, END_OF_TURN, EOS, save_model
 
@@ -86,9 +86,10 @@ def test_reports_all_faulty_tensors_together(folder):
     assert [name for name in faults if name not in str(refusal.value)] == []
 
 
-def test_the_report_is_bounded(tiny_model):
-    with pytest.raises(ValueError, match=r"the update.*21 missing.*5000 unknown") as refusal:
-        check_shapes(open_checkpoint(tiny_model).config, {f"w{i}": (1,) for i in range(5000)}, "the update")
+def test_the_report_is_bounded(folder):
+    edit_weights(folder, lambda _: {f"w{i}": np.ones(1) for i in range(5000)})
+    with pytest.raises(ValueError, match=r"21 missing.*5000 unknown") as refusal:
+        open_checkpoint(folder).tensors()
     assert len(str(refusal.value)) < 1000
 
 

@@ -120,6 +120,6 @@ def test_check_without_torch_is_refused_before_any_work(tiny_model, tmp_path):
     )
     assert (done.returncode, done.stderr) == (
         1,
-        "error: --check needs torch; run `pip install 'jaxinfer[check]'`\n",
+        "error: --check needs torch; run pip install '.[check]' in jaxinfer's folder\n",
     )
     assert list(tmp_path.iterdir()) == []
