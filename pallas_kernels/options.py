@@ -16,7 +16,12 @@ def compiler_options(platform: str) -> dict[str, Any]:
     if jax.__version_info__ < (0, 11):
         options["exec_time_optimization_effort"] = 0.0
     if platform == "cpu":
-        return options | {"xla_cpu_enable_fast_math": False, "xla_cpu_enable_fast_min_max": False}
+        return options | {
+            "xla_cpu_enable_fast_math": False,
+            "xla_cpu_enable_fast_min_max": False,
+            # XLA picks a matmul's kernel by its shape. This leaves it only kernels that sum alike.
+            "xla_cpu_enable_platform_dependent_math": False,
+        }
     return options | {
         "xla_gpu_autotune_level": 0,
         "xla_gpu_enable_triton_gemm": False,

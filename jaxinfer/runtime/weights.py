@@ -45,11 +45,6 @@ def _checksum(tensor: jax.Array, rows: int, shards: int) -> jax.Array:
     return lax.psum(own, TENSOR_AXIS) if shards > 1 else own
 
 
-def _padded_rows(slot: Slot, shape: Shape) -> int:
-    """Packing may pad a matrix's columns, or fold its rows into a third axis."""
-    return math.prod(slot.shape) // shape[1] if len(slot.shape) == 3 else slot.shape[0]
-
-
 def _place(
     source: jax.Array, *, kind: str, slots: dict[str, Slot], rows: int, backend: Backend
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
@@ -64,7 +59,7 @@ def _place(
         tensors["weight_sums"] = tensors[kind].sum(1, dtype=jnp.int32)
 
     def fitted(tensor: jax.Array) -> jax.Array:
-        spare = _padded_rows(slot, source.shape) - len(tensor)
+        spare = slot.shape[0] - len(tensor)
         tensor = jnp.pad(tensor, [(0, spare)] + [(0, 0)] * (tensor.ndim - 1))
         return backend.pack(tensor) if tensor.ndim == 2 else tensor
 
@@ -133,7 +128,7 @@ class Weights:
         key = "weights", source.shape, source.dtype.name, *slots.items()
         if slot.shards > 1:
             spec = P(TENSOR_AXIS)
-            source = self._programs.put_rows(source, spec, _padded_rows(slot, source.shape) * slot.shards)
+            source = self._programs.put_rows(source, spec, slot.shape[0] * slot.shards)
         else:
             spec, source = P(), self._programs.put(source)
         placed, checksums = self._programs.run(key, place, source, out=(spec, P()))

@@ -1,8 +1,8 @@
 """The ops as fixed-shape XLA tiles, for CPUs, for float32 and for GPUs other than Hopper.
 
-Every sum is a matmul, because XLA's own reductions change their order with their size. On a CPU, a matmul
-keeps its bits at any height from two rows up. Elsewhere it needs one tile shape, and no autotuning.
-XLA promises neither, so the tests check both.
+Every sum is a matmul, because XLA's own reductions change their order with their size. On a CPU, under
+`compiler_options`, a matmul keeps its bits at any height from two rows up. Elsewhere it needs one tile shape,
+and no autotuning. XLA promises neither, so the tests check both.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projection, State
 from pallas_kernels.portable.attention import attend, normalise
-from pallas_kernels.portable.dense import by_row_tile, project, row_sum, take_rows, to_panels
+from pallas_kernels.portable.dense import by_row_tile, project, row_sum
 from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, to_8_bits
 from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
@@ -31,10 +31,10 @@ class Portable:
     chunk_alignment: ClassVar[int] = 1
 
     def pack(self, weight: jax.Array) -> jax.Array:
-        return to_panels(weight) if self.on_cpu else weight
+        return weight
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
-        return take_rows(weight, ids)
+        return weight.at[ids].get(mode="clip")
 
     def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
         wide = x.astype(jnp.float32)

@@ -13,7 +13,6 @@ from pallas_kernels.quantize import Quantized, Rows, unfused
 
 ROW_TILE = 64
 STABLE_WIDTH = 32  # on a CPU, columns past the last multiple of this are summed in an order that varies
-PANEL = 32  # the width that XLA's CPU kernels read without repacking
 # CPUs with AVX512-FP16 have AMX too. XLA uses it for bfloat16 unless the rows are few, and it sums otherwise.
 LEAST_BFLOAT16_ROWS = 16 if __cpu_features__.get("AVX512FP16") else 1
 
@@ -24,17 +23,6 @@ def matmul(x: jax.Array, w: jax.Array) -> jax.Array:
     w = jnp.pad(w, [(0, 0)] * (w.ndim - 2) + [(0, -width % STABLE_WIDTH), (0, 0)])
     product = jnp.einsum("...mk,...nk->...mn", x, w, precision="highest", preferred_element_type=jnp.float32)
     return product[..., :width]
-
-
-def to_panels(weight: jax.Array) -> jax.Array:
-    """`[out, in]` as `[out / PANEL, in, PANEL]`, which spares a CPU repacking it in every step.
-
-    Only for bfloat16: in float32 that layout changes its order of summation with the number of rows.
-    Before JAX 0.12 it is slower than the plain one.
-    """
-    if weight.dtype != jnp.bfloat16 or len(weight) % PANEL or jax.__version_info__ < (0, 12):
-        return weight
-    return weight.reshape(-1, PANEL, weight.shape[1]).mT
 
 
 def project(x: Rows, projection: Projection) -> jax.Array:
@@ -58,19 +46,7 @@ def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
     if x.dtype == jnp.bfloat16 and len(x) < LEAST_BFLOAT16_ROWS:
         padded = jnp.pad(x, [(0, LEAST_BFLOAT16_ROWS - len(x)), (0, 0)])
         return lax.optimization_barrier(_times(padded, weight))[: len(x)]  # or XLA may slice first
-    if weight.ndim == 2:
-        return matmul(x, weight)
-    copies = jnp.broadcast_to(x, (len(weight), *x.shape))
-    product = jnp.matmul(copies, weight, precision="highest", preferred_element_type=jnp.float32)
-    return product.swapaxes(0, 1).reshape(len(x), -1)
-
-
-def take_rows(weight: jax.Array, ids: jax.Array) -> jax.Array:
-    if weight.ndim == 2:
-        return weight.at[ids].get(mode="clip")
-    return weight.at[ids[:, None] // PANEL, jnp.arange(weight.shape[1]), ids[:, None] % PANEL].get(
-        mode="clip"
-    )
+    return matmul(x, weight)
 
 
 def row_sum(x: jax.Array) -> jax.Array:
