@@ -49,8 +49,12 @@ def llm(tiny_model):
     return small_llm(tiny_model)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A background job ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture
 def press_ctrl_c():
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, handler)
+    return lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
