@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -128,6 +129,21 @@ class Tokenizer:
         return piece.encode() if isinstance(piece, str) else piece
 
 
+def _import_auto_tokenizer() -> Any:
+    """Takes seconds. transformers would warn that no model can run without PyTorch, which is not so here."""
+
+    def relevant(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("PyTorch was not found")
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(relevant)
+    try:
+        from transformers import AutoTokenizer
+    finally:
+        logger.removeFilter(relevant)
+    return AutoTokenizer
+
+
 def _load(folder: Path) -> Any:
     def failure(cause: object) -> ValueError:
         return ValueError(
@@ -137,11 +153,10 @@ def _load(folder: Path) -> Any:
 
     if not folder.is_dir():
         raise failure("there is no such folder")
-    from transformers import AutoTokenizer  # takes seconds
-
+    auto_tokenizer = _import_auto_tokenizer()
     try:
         # mistral_format would otherwise depend on whether mistral-common happens to be installed.
-        loaded: Any = AutoTokenizer.from_pretrained(
+        loaded: Any = auto_tokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False, mistral_format=False
         )
     except Exception as error:  # each kind of damaged file raises its own class

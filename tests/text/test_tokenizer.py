@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.tiny import BOS, EOS, byte_tokenizer
 
+ROOT = Path(__file__).parents[2]
 HELLO = [{"role": "user", "content": "hi"}]
 
 
@@ -24,8 +25,17 @@ def test_importing_loads_no_heavy_library():
         "import sys, jaxinfer.inputs, jaxinfer.outputs, jaxinfer.text.detokenizer;"
         "print({'jax', 'torch', 'transformers'} & set(sys.modules))"
     )
-    root = Path(__file__).parents[2]
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).strip() == "set()"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "set()"
+
+
+def test_loading_without_pytorch_warns_of_nothing(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    code = (
+        "import sys; sys.modules['torch'] = None;"
+        "from jaxinfer.text.tokenizer import Tokenizer; Tokenizer(sys.argv[1])"
+    )
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("special", [True, False])
