@@ -9,6 +9,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # As in an engine that starts JAX itself.
 os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# On several threads, PyTorch's first cosine is now and then off by 1e-4, from a race in MKL.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
