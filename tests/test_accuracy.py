@@ -6,7 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from jaxinfer import LLM
-from tests.helpers import chosen_logprobs, generate, params, random_ids, small_llm
+from tests.helpers import bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.marks import EXHAUSTIVE_ON_A_CPU
 from tests.tiny import save_model
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -56,7 +57,10 @@ def check_bfloat16(llm, model, prompt):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("dtype", "check"), [("float32", check_float32), ("bfloat16", check_bfloat16)])
+@pytest.mark.parametrize(
+    ("dtype", "check"),
+    [("float32", check_float32), pytest.param("bfloat16", check_bfloat16, marks=EXHAUSTIVE_ON_A_CPU)],
+)
 def test_random_models(tmp_path, shape, dtype, check):
     model = save_model(tmp_path, **SHAPES[shape])
     check(small_llm(model, dtype=dtype), model, random_ids(0, 600))
@@ -80,8 +84,16 @@ TEXT = (
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("dtype", "check"), [("float32", check_float32), ("bfloat16", check_bfloat16)])
+@pytest.mark.parametrize(
+    ("dtype", "check"),
+    [("bfloat16", check_bfloat16), pytest.param("float32", check_float32, marks=pytest.mark.exhaustive)],
+)
 def test_smollm2(dtype, check):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    llm = LLM(model, dtype=dtype)
-    check(llm, model, llm.get_tokenizer().encode(TEXT))
+    llm = LLM(model, dtype=dtype, enable_prefix_caching=False)
+    tokens = llm.get_tokenizer().encode(TEXT)
+    check(llm, model, tokens)
+
+    prompts = [tokens[start : start + 8] for start in range(0, 80, 8)]
+    assert bits(generate(llm, prompts)[:2]) == [bits(generate(llm, [prompt]))[0] for prompt in prompts[:2]]
+    assert sum(kind == "decode" for kind, _ in llm.stats.steps_by_bucket) > 1

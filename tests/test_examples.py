@@ -19,14 +19,10 @@ def run_example(monkeypatch, capsys):
 
 
 @pytest.mark.hub
-def test_ten_prompts_give_the_same_answers_together_and_alone(run_example):
-    assert run_example("ten_prompts.py") == "0 of 10 answers differ\n"
-
-
-@pytest.mark.hub
 @pytest.mark.exhaustive
-def test_ten_prompts_in_int8(run_example):
-    assert run_example("ten_prompts.py", "--quantization", "int8") == "0 of 10 answers differ\n"
+@pytest.mark.parametrize("flags", [[], ["--quantization", "int8"]], ids=["bfloat16", "int8"])
+def test_ten_prompts_give_the_same_answers_together_and_alone(run_example, flags):
+    assert run_example("ten_prompts.py", *flags) == "0 of 10 answers differ\n"
 
 
 def test_rollouts_score_with_no_gap_across_a_weight_update(run_example, tiny_model):

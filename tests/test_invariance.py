@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.marks import EXHAUSTIVE_ON_A_CPU
 
 PROMPTS = [random_ids(i, length) for i, length in enumerate([1015, 1, 15, 16, 63, 127, 200, 40])]
 PARAMS = [
@@ -25,6 +26,10 @@ PARAMS = [
         temperature=1.0, seed=5, ignore_eos=False, stop_token_ids=list(range(30)), min_tokens=4, max_tokens=60
     ),
 ]
+FEW_BUCKETS = {"max_num_seqs": 2, "max_num_batched_tokens": 16}  # each one costs a compilation
+BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE = pytest.mark.parametrize(
+    "base", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
+)
 
 
 class Baseline:
@@ -78,12 +83,15 @@ def test_prefill_gives_what_decode_gave(base):
     assert whole.prompt_logprobs[len(PROMPTS[0]) :] == samples[0].logprobs
 
 
-@pytest.mark.parametrize(("block_size", "max_model_len"), [(8, 1100), (32, 1035), (64, 2048), (128, 1280)])
+@pytest.mark.parametrize(
+    ("block_size", "max_model_len"),
+    [(8, 1100), (128, 1035), *(pytest.param(n, 2048, marks=EXHAUSTIVE_ON_A_CPU) for n in (32, 64))],
+)
 def test_block_size_pool_and_max_model_len(base, block_size, max_model_len):
-    few_buckets = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
-    base.check(base.engine(block_size=block_size, max_model_len=max_model_len, **few_buckets))
+    base.check(base.engine(block_size=block_size, max_model_len=max_model_len, **FEW_BUCKETS))
 
 
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption(base, caching):
     stats = base.check(
@@ -145,9 +153,7 @@ pickle.dump(outputs, sys.stdout.buffer)
 """
 
 
-@pytest.mark.parametrize(
-    "base", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
-)
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 def test_a_new_process_with_a_cold_cache_fewer_cores_and_other_jax_settings(base):
     settings = {
         "JAXINFER_CACHE_DIR": "",
@@ -161,7 +167,7 @@ def test_a_new_process_with_a_cold_cache_fewer_cores_and_other_jax_settings(base
         "JAX_DEBUG_NANS": "1",
         "JAX_TRANSFER_GUARD": "disallow",
     }
-    job = pickle.dumps((base.model, SIZES | {"dtype": base.dtype}, PROMPTS, PARAMS))
+    job = pickle.dumps((base.model, SIZES | FEW_BUCKETS | {"dtype": base.dtype}, PROMPTS, PARAMS))
     done = subprocess.run(
         [sys.executable, "-c", NEW_PROCESS], input=job, env=os.environ | settings, capture_output=True
     )

@@ -21,7 +21,7 @@ def bytes_by_device(arrays):
 
 @pytest.mark.parametrize(
     ("tensor", "context"),
-    [(2, 1), (1, 3), (2, 4), *(pytest.param(1, context, marks=exhaustive) for context in (2, 4, 8))],
+    [(2, 1), (1, 3), *(pytest.param(*mesh, marks=exhaustive) for mesh in ((1, 2), (1, 4), (1, 8), (2, 4)))],
 )
 def test_any_mesh_gives_one_devices_bits(tiny_model, one_device, tensor, context):
     llm, (alone, expected) = sharded_llm(tiny_model, tensor, context), one_device
@@ -35,6 +35,7 @@ def test_any_mesh_gives_one_devices_bits(tiny_model, one_device, tensor, context
     assert set(kv.values()) == {all_kv // tensor * (72 if context == 1 else 40) // 72}
 
 
+@exhaustive
 def test_8_bit_weights_and_drafts_on_chosen_devices(tiny_model, tmp_path):
     head = save_head(tmp_path, *eagle3(**TAPS))
     drafts = {"method": "eagle3", "model": head, "num_speculative_tokens": 1, "adaptive": False}
