@@ -59,6 +59,7 @@ def test_one_request_at_a_time(base):
     assert stats.steps_by_bucket.keys() != base.stats.steps_by_bucket.keys()
 
 
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 def test_other_requests_and_another_order(base):
     llm = base.engine(max_num_seqs=40, max_num_batched_tokens=1024)
     strangers = [random_ids(100 + i, 1 + i) for i in range(30)]
@@ -83,6 +84,7 @@ def test_prefill_gives_what_decode_gave(base):
     assert whole.prompt_logprobs[len(PROMPTS[0]) :] == samples[0].logprobs
 
 
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 @pytest.mark.parametrize(
     ("block_size", "max_model_len"),
     [(8, 1100), (128, 1035), *(pytest.param(n, 2048, marks=EXHAUSTIVE_ON_A_CPU) for n in (32, 64))],

@@ -35,6 +35,10 @@ def results(llm):
     return repr((bits(mixed + hit + crossing + crowded), digests, llm.fingerprint))
 
 
+def short_result(llm):
+    return repr(bits(generate(llm, [[1]])))
+
+
 def main(model, port, process, fate):
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, int(process), heartbeat_timeout_seconds=10)
     llm = sharded_llm(model, tensor=2, context=2)
@@ -50,8 +54,7 @@ def main(model, port, process, fate):
             print(json.dumps(report | {"import": str(error)}))
     else:
         while True:
-            generate(llm, [[1]])
-            print("running", flush=True)
+            print("running", short_result(llm), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import jax
 import pytest
 
+from tests.parallel.scenario import short_result
+
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="compares with CPU processes")
 
 
@@ -29,6 +31,7 @@ def two_processes(model, fate):
             process.wait()
 
 
+@pytest.mark.exhaustive
 def test_two_processes_give_one_devices_bits_and_refuse_to_diverge(tiny_model, one_device):
     # Both are read at once: neither exits before the other, and a report can overfill its pipe.
     with ThreadPoolExecutor(2) as readers, two_processes(tiny_model, "finish") as processes:
@@ -40,8 +43,11 @@ def test_two_processes_give_one_devices_bits_and_refuse_to_diverge(tiny_model, o
 
 
 @pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
-def test_when_a_process_dies_the_other_ends_with_an_error(tiny_model, victim):
+def test_processes_agree_until_one_dies_and_the_other_then_ends_with_an_error(tiny_model, one_device, victim):
     with two_processes(tiny_model, "loop") as processes:
-        assert all("running\n" in iter(process.stdout.readline, "") for process in processes)
+        for process in processes:
+            first = next(line for line in process.stdout if line.startswith("running"))
+            assert first == f"running {short_result(one_device[0])}\n"
         processes[victim].kill()
-        assert processes[1 - victim].wait(timeout=300) != 0
+        processes[1 - victim].communicate(timeout=300)  # or a full pipe could hold it
+        assert processes[1 - victim].returncode != 0
