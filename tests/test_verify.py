@@ -18,7 +18,7 @@ FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 
 
 def test_every_disturbance_occurs_and_moves_no_bit(tiny_model, capsys):
-    assert main(["--model", tiny_model, *FLAGS, "--max-num-batched-tokens=32", "--devices=[0]"]) == 0
+    assert main(["--model", tiny_model, *FLAGS, "--devices=[0]"]) == 0
     _, *rows, verdict = capsys.readouterr().out.splitlines()
     assert [row[70:88].split() for row in rows] == [["yes", "same"]] * 10 + [["skipped"]] * 2
     assert rows[-1].endswith("it takes 2 devices, not 1")
