@@ -1,0 +1,73 @@
+"""Run bench.py's workloads on mini-SGLang (20fcd7f), which must be importable, and print the same lines."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from standard import SHAPE, Engine, report_distinct_answers, report_speed, save_tokenizer, seconds
+
+
+def start(config: dict[str, Any], **options: Any) -> tuple[Any, Engine]:
+    """The peer with random weights of that shape, warmed up."""
+    os.environ.setdefault("LOG_LEVEL", "ERROR")  # it logs to stdout, and reads this on import
+    from minisgl.core import SamplingParams
+    from minisgl.llm import LLM
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForCausalLM"]}))
+        # Without a chat template, the peer asks the hub for one.
+        save_tokenizer(folder, config["vocab_size"], chat_template="{{ messages }}")
+        llm = LLM(
+            folder,
+            use_dummy_weight=True,
+            attention_backend="fi",
+            page_size=64,
+            max_seq_len_override=33792,
+            cuda_graph_max_bs=256,
+            **options,
+        )
+
+    # Importing FlashInfer starts CUDA, and the peer insists on doing that itself.
+    from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+    # Its default on Hopper prefills with sgl-kernel's FlashAttention-3. FlashInfer's needs no other package.
+    attention = llm.engine.attn_backend
+    attention.prefill_wrapper = BatchPrefillWithPagedKVCacheWrapper(
+        attention.float_workspace_buffer, kv_layout="NHD", backend="fa3"
+    )
+    engine = Engine(SamplingParams, lambda *args: [output["token_ids"] for output in llm.generate(*args)])
+    seconds(engine, [[1] * 100, [2] * 300], [8, 8], temperature=0.6)  # kernels compile on first use
+    return llm, engine
+
+
+def scale_weights(llm: Any) -> None:
+    """Gives the peer's random weights the spread of jaxinfer's, in place, where its CUDA graphs read them.
+
+    Its own have unit variance. Attention then picks a single key, which magnifies any rounding difference.
+    """
+    import torch
+
+    for weight in llm.engine.model.state_dict().values():
+        if weight.ndim == 2:
+            weight.mul_(weight.shape[1] ** -0.5)
+        else:
+            weight.div_(8).add_(1)
+    torch.cuda.synchronize()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
+    args = parser.parse_args()
+    llm, engine = start(json.loads((SHAPE / "config.json").read_bytes()))
+    report_speed(engine, args.repeats)
+    scale_weights(llm)
+    report_distinct_answers(engine)
+    llm.shutdown()
+
+
+if __name__ == "__main__":
+    main()
