@@ -39,6 +39,22 @@ class Projection(NamedTuple):
     sums: jax.Array | None = None  # int32, if the input has a zero point
 
 
+class HeadNorm(NamedTuple):
+    """RMSNorm over each head."""
+
+    weight: jax.Array
+    eps: float
+
+
+class Projected(NamedTuple):
+    """A step's queries, keys and values, and what is still to be applied to the first two."""
+
+    qkv: jax.Array  # [rows, all their heads, dim]
+    rope: jax.Array  # each row's cosines, then its sines
+    q_norm: HeadNorm | None = None
+    k_norm: HeadNorm | None = None
+
+
 class State(NamedTuple):
     """A softmax under way, in float32."""
 
@@ -50,6 +66,9 @@ class State(NamedTuple):
 class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
+
+    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+        """Whether layers with such an MLP should be compiled with `overlap`. It changes no bit."""
 
     def pack(self, weight: jax.Array) -> jax.Array:
         """An `[out, in]` weight in the layout that the ops below take."""
@@ -82,6 +101,11 @@ class Backend(Protocol):
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, which must start as zeros."""
 
+    def rotate_and_store(
+        self, projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
+    ) -> tuple[jax.Array, jax.Array]:
+        """The queries, laid out for the ops below, and the cache with each row's K and V in its slot."""
+
     def plan_attention(
         self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
     ) -> Any:
@@ -90,7 +114,7 @@ class Backend(Protocol):
     def attention(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Any, heads: Heads
     ) -> jax.Array:
-        """Causal attention of `q[rows, heads, dim]`, whose own keys are in the cache already."""
+        """Causal attention, as `[rows, heads, dim]`. The rows' own keys are in the cache already."""
 
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads

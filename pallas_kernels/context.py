@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.backend import EMPTY, SEGMENT, Backend, Heads, State
-from pallas_kernels.kv_cache import store
+from pallas_kernels.backend import EMPTY, SEGMENT, Backend, Heads, Projected, State
 from pallas_kernels.portable.attention import fold
 from pallas_kernels.spans import KeyRanges, Spans, running_total
 
@@ -29,14 +28,16 @@ class WholeContext:
 
     def attend(
         self,
-        qkv: tuple[jax.Array, ...],
+        projected: Projected,
+        slots: jax.Array,
         cache: jax.Array,
         page_table: jax.Array,
         plan: Any,
         heads: Heads,
-    ) -> jax.Array:
-        """The step's K and V are in the cache already."""
-        return self.backend.attention(qkv[0], cache, page_table, plan, heads)
+    ) -> tuple[jax.Array, jax.Array]:
+        """The attention's output, and the cache with the step's K and V in it."""
+        q, cache = self.backend.rotate_and_store(projected, slots, cache, heads)
+        return self.backend.attention(q, cache, page_table, plan, heads), cache
 
 
 class SplitPlan(NamedTuple):
@@ -77,22 +78,25 @@ class SplitContext:
 
     def attend(
         self,
-        qkv: tuple[jax.Array, ...],
+        projected: Projected,
+        slots: jax.Array,
         cache: jax.Array,
         page_table: jax.Array,
         plan: SplitPlan,
         heads: Heads,
-    ) -> jax.Array:
-        (q, k, v), (spans, span_of_row, fresh) = qkv, plan
+    ) -> tuple[jax.Array, jax.Array]:
+        spans, span_of_row, fresh = plan
+        q, cache = self.backend.rotate_and_store(projected, slots, cache, heads)
         front = min(len(q), len(spans.row))
         decoded = self._decode(q[:front], cache, page_table, spans, heads)
         if span_of_row is None:
-            return decoded
+            return decoded, cache
 
         # A fresh chunk's keys are all in this step, so it exchanges nothing.
-        slots, table, work = fresh
+        scratch_slots, table, work = fresh
         scratch = jnp.zeros((table.shape[0] + table.shape[1], *cache.shape[1:]), cache.dtype)
-        out = self.backend.attention(q, store(k, v, slots, scratch), table, work, heads)
+        _, scratch = self.backend.rotate_and_store(projected, scratch_slots, scratch, heads)
+        out = self.backend.attention(q, scratch, table, work, heads)
 
         # An extend gathers its sequence's KV, since its states would be gigabytes.
         extends = _chunks(spans, spans.position > 0).count > 0
@@ -108,7 +112,7 @@ class SplitContext:
             return jnp.where((span_of_row == span)[:, None, None], attended, out)
 
         out = lax.fori_loop(0, extends.sum(), extend, out)
-        return out.at[:front].set(jnp.where(spans.is_decode[:front, None, None], decoded, out[:front]))
+        return out.at[:front].set(jnp.where(spans.is_decode[:front, None, None], decoded, out[:front])), cache
 
     def _decode(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, spans: Spans, heads: Heads

@@ -1,33 +1,26 @@
 """From projections to rotated heads, and into the paged cache, `[pages, 2, kv_heads, page_size, dim]`."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.backend import HeadNorm, Heads, Projected
 from pallas_kernels.quantize import unfused
 
 
-class HeadNorm(NamedTuple):
-    """RMSNorm over each head."""
-
-    weight: jax.Array
-    eps: float
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        wide, dim = x.astype(jnp.float32), x.shape[-1]
-        # Halving by hand fixes the order of the sum, where XLA's reduction would follow the shape.
-        squares = jnp.pad(unfused(wide * wide), [(0, 0), (0, 0), (0, (1 << (dim - 1).bit_length()) - dim)])
-        while squares.shape[-1] > 1:
-            squares = jnp.add(*jnp.split(squares, 2, axis=-1))
-        scale = jnp.sqrt(dim / (squares + dim * self.eps))
-        return (wide * scale * self.weight.astype(jnp.float32)).astype(x.dtype)
+def _normed(x: jax.Array, norm: HeadNorm) -> jax.Array:
+    wide, dim = x.astype(jnp.float32), x.shape[-1]
+    # Halving by hand fixes the order of the sum, where XLA's reduction would follow the shape.
+    squares = jnp.pad(unfused(wide * wide), [(0, 0), (0, 0), (0, (1 << (dim - 1).bit_length()) - dim)])
+    while squares.shape[-1] > 1:
+        squares = jnp.add(*jnp.split(squares, 2, axis=-1))
+    scale = jnp.sqrt(dim / (squares + dim * norm.eps))
+    return (wide * scale * norm.weight.astype(jnp.float32)).astype(x.dtype)
 
 
 def rotate(x: jax.Array, rope: jax.Array, norm: HeadNorm | None = None) -> jax.Array:
     """Turn `x[rows, heads, dim]`. Products of bfloat16 are exact in float32, so an FMA changes nothing."""
     cos, sin = jnp.split(rope.astype(jnp.float32)[:, None], 2, axis=-1)
-    a, b = jnp.split((norm(x) if norm else x).astype(jnp.float32), 2, axis=-1)
+    a, b = jnp.split((_normed(x, norm) if norm else x).astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
@@ -41,3 +34,11 @@ def store(k: jax.Array, v: jax.Array, slots: jax.Array, cache: jax.Array) -> jax
     line = (slot // page_size * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + slot % page_size
     line = jnp.where(slot < 0, len(lines), line)
     return lines.at[line].set(kv.view(cache.dtype), mode="drop", unique_indices=True).reshape(cache.shape)
+
+
+def rotate_and_store(
+    projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    qkv, rope, q_norm, k_norm = projected
+    q, k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+    return rotate(q, rope, q_norm), store(rotate(k, rope, k_norm), v, slots, cache)

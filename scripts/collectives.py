@@ -50,9 +50,7 @@ class Lowering(Programs):
         self.calls: list[Any] = []
         self._lowered: dict[Key, Any] = {}
 
-    def run(
-        self, key: Key, function: Callable[..., Any], *args: Any, donate: Any = (), out: Any = WHOLE
-    ) -> Any:
+    def run(self, key: Key, function: Callable[..., Any], *args: Any, out: Any = WHOLE, **_: Any) -> Any:
         if key not in self._lowered:
             program = jax.jit(
                 on_each_device(function, self.mesh, args, out), out_shardings=jax.tree.map(self.sharding, out)

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import re
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) 
         with jax.profiler.trace(folder, profiler_options=options):
             seconds(llm, prompts, [new_tokens] * len(prompts), **sampling)
         data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    return sorted(
+    kernels = (
         (event.start_ns / 1e3, event.end_ns / 1e3, event.name)
         for plane in data.planes
         if "GPU" in plane.name
@@ -33,30 +33,29 @@ def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) 
         for event in line.events
         if not event.name.startswith("Memcpy") or "D2D" in event.name
     )
+    return sorted(kernels, key=lambda kernel: kernel[1])
 
 
 def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
-    """A kernel is charged the idle time before it too. Matmuls are told apart by what precedes them."""
-    busy, idle, calls = (
-        defaultdict[str, float](float),
-        defaultdict[str, float](float),
-        defaultdict[str, int](int),
-    )
+    """Kernels may overlap, so each is charged the time from the end of the last one to its own end.
+
+    Matmuls are told apart by what precedes them.
+    """
+    spent, idle, calls = defaultdict[str, float](float), defaultdict[str, float](float), Counter[str]()
     previous = ""
     for (_, free_from, _), (start, end, name) in itertools.pairwise(kernels):
         label = kind = re.sub(r"mosaic_gpu_|(_kernel)+|_\d+$", "", name)
         if kind == "linear":
             label = f"linear after {previous}"
-        busy[label] += end - start
-        idle[label] += start - free_from
+        spent[label] += end - free_from
+        idle[label] += max(0, start - free_from)
         calls[label] += 1
         previous = kind
     print(f"\n{title}: {(kernels[-1][1] - kernels[0][1]) / steps:.0f} us")
-    print(f"{'kernel':48}{'calls':>7}{'us each':>9}{'idle before':>12}{'us in all':>11}")
-    for label in sorted(busy, key=lambda label: -busy[label] - idle[label]):
-        count, total = calls[label], (busy[label] + idle[label]) / steps
-        each = f"{busy[label] / count:9.1f}{idle[label] / count:12.1f}"
-        print(f"{label[:47]:48}{count / steps:7.1f}{each}{total:11.0f}")
+    print(f"{'kernel':48}{'calls':>7}{'us each':>9}{'of it idle':>12}{'us in all':>11}")
+    for label in sorted(spent, key=lambda label: -spent[label]):
+        each = f"{spent[label] / calls[label]:9.1f}{idle[label] / calls[label]:12.1f}"
+        print(f"{label[:47]:48}{calls[label] / steps:7.1f}{each}{spent[label] / steps:11.0f}")
 
 
 def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling: Any) -> None:

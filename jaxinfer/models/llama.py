@@ -8,8 +8,8 @@ from flax import nnx
 
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build, Linear, RMSNorm, side_by_side
-from pallas_kernels.backend import Heads
-from pallas_kernels.kv_cache import HeadNorm, rotate, store
+from pallas_kernels.backend import HeadNorm, Heads, Projected
+from pallas_kernels.kv_cache import rotate, store
 from pallas_kernels.quantize import Rows
 
 
@@ -25,6 +25,10 @@ class StepContext(NamedTuple):
     rope: jax.Array
     slots: jax.Array  # where each row's K and V go
     plans: dict[int, Any]  # the attention work for each window, where 0 is none
+
+
+def _head_norm(norm: RMSNorm | None) -> HeadNorm | None:
+    return HeadNorm(norm.weight[...], norm.eps) if norm else None
 
 
 class Attention(nnx.Module):
@@ -44,22 +48,18 @@ class Attention(nnx.Module):
         projected = side_by_side(linears, x, live)
         return projected.reshape(len(projected), -1, self.heads.dim)
 
-    def _rotate(self, x: jax.Array, norm: RMSNorm | None, step: StepContext) -> jax.Array:
-        return rotate(x, step.rope, HeadNorm(norm.weight[...], norm.eps) if norm else None)
-
     def remember(self, x: Rows, cache: jax.Array, step: StepContext) -> jax.Array:
         """Stores the rows' K and V, and no more."""
         k, v = jnp.split(self._by_head([self.k_proj, self.v_proj], x, step.live), 2, axis=1)
-        return store(self._rotate(k, self.k_norm, step), v, step.slots, cache)
+        return store(rotate(k, step.rope, _head_norm(self.k_norm)), v, step.slots, cache)
 
     def __call__(
         self, x: Rows, cache: jax.Array, page_table: jax.Array, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
         heads, qkv = self.heads, self._by_head([self.q_proj, self.k_proj, self.v_proj], x, step.live)
-        q, k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
-        q, k = self._rotate(q, self.q_norm, step), self._rotate(k, self.k_norm, step)
-        cache = store(k, v, step.slots, cache)
-        out = self.build.context.attend((q, k, v), cache, page_table, step.plans[heads.window or 0], heads)
+        projected = Projected(qkv, step.rope, _head_norm(self.q_norm), _head_norm(self.k_norm))
+        plan = step.plans[heads.window or 0]
+        out, cache = self.build.context.attend(projected, step.slots, cache, page_table, plan, heads)
         return self.o_proj(self.build.gather(out.reshape(len(out), -1), self.width), step.live), cache
 
 

@@ -84,6 +84,10 @@ class Decoder:
         self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.slots())
         self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
         self.signature = signature(config, build, layout.limits.page_size)
+        down = jax.ShapeDtypeStruct(*self.parts.slots()["model.layers.0.mlp.down_proj.weight"][:2])
+        self._overlaps = {
+            rows: programs.mesh.size == 1 and build.backend.overlaps(rows, down) for rows, _ in layout.buckets
+        }
 
     def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
         """None gives dummy weights."""
@@ -113,7 +117,14 @@ class Decoder:
             # As one program, the buffers that its kernels read keep their addresses from step to step.
             # Otherwise XLA would spend longer on updating the CUDA graph than the GPU on running it.
             key, out = ("step", self.signature, *bucket, advance, *taps), (P(), cache_spec(self.build), P())
-            results = run(key, partial(chain, _inline), *args, donate=(0, 1, 2), out=out)
+            results = run(
+                key,
+                partial(chain, _inline),
+                *args,
+                donate=(0, 1, 2),
+                out=out,
+                overlap=self._overlaps[bucket[0]],
+            )
         else:
             results = chain(run, *args)
         computed, memory.caches, (memory.states, *rest) = results
@@ -155,6 +166,7 @@ class Decoder:
                 *(caches[group], x, residual, layers[group], pages, context),
                 donate=(0, 1, 2),
                 out=(cache_spec(self.build), P(), P(), P()),
+                overlap=self._overlaps[rows],
             )
             updated += own_caches
             entered |= {start + at: x for at, x in zip(places, entering, strict=True) if start + at in taps}

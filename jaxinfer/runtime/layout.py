@@ -115,10 +115,11 @@ def plan_layout(
     decode_rows = min(seats * (drafts + 1), step_rows)
     if options.speculative_config and options.speculative_config.adaptive:
         decode_rows = max(seats, min(decode_rows, USEFUL_VERIFY_ROWS["cpu" if on_cpu else "gpu"]))
-    decode_buckets = _ladder(smallest, decode_rows, (192,) if backend.name == "hopper" else ())
+    between = (192,) if backend.name == "hopper" else ()
+    decode_buckets = _ladder(smallest, decode_rows, between)
     prefill_buckets = _ladder(16 if on_cpu else 64, step_rows)
     sampled_rows = min(64 if on_cpu else MAX_SAMPLED_ROWS, max(step_rows, smallest))
-    sample_buckets = _ladder(smallest, sampled_rows)
+    sample_buckets = _ladder(smallest, sampled_rows, between if sampled_rows == MAX_SAMPLED_ROWS else ())
     scored_rows = sample_buckets[-1] if on_cpu else min(MAX_SCORED_ROWS, prefill_buckets[-1])
 
     weights = weight_bytes(config, dtype) // shards + weight_bytes(drafter, dtype)

@@ -26,6 +26,7 @@ class Run(Protocol):
     """Calls `function(*args)` as the program `key`, which must tell apart all its shapes and constants.
 
     On several devices, the function sees one device's shards, and `out` says how its results are sharded.
+    `overlap` is that of `compiler_options`.
     """
 
     def __call__(
@@ -35,6 +36,7 @@ class Run(Protocol):
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
+        overlap: bool = False,
     ) -> Any: ...
 
 
@@ -102,9 +104,10 @@ class Programs:
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
+        overlap: bool = False,
     ) -> Any:
         if (compiled := self._compiled.get(key)) is None:
-            self.prepare(key, function, *args, donate=donate, out=out)
+            self.prepare(key, function, *args, donate=donate, out=out, overlap=overlap)
             if key in self._pending:
                 bar = {"desc": f"Compiling {key[0]}", "bar_format": "{desc}", "leave": False}
                 for _ in tqdm([key], disable=None, **bar):
@@ -120,6 +123,7 @@ class Programs:
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
+        overlap: bool = False,
     ) -> Any:
         """Like `run`, but only starts compiling, and returns shapes. Compilers then work side by side."""
         if key in self._pending:
@@ -136,7 +140,7 @@ class Programs:
                 shardings = jax.tree.map(self.sharding, out)
                 lowered = jax.jit(function, donate_argnums=donate, out_shardings=shardings).lower(*shapes)
                 self._pending[key] = (
-                    self._compilers.submit(self._compile, lowered, description),
+                    self._compilers.submit(self._compile, lowered, description, overlap),
                     lowered.out_info,
                 )
                 return lowered.out_info
@@ -152,7 +156,7 @@ class Programs:
     def _collect(self, key: Key) -> None:
         self._compiled[key] = self._pending.pop(key)[0].result()
 
-    def _compile(self, lowered: jax.stages.Lowered, description: str) -> jax.stages.Compiled:
-        compiled = lowered.compile(compiler_options(self._device.platform))
+    def _compile(self, lowered: jax.stages.Lowered, description: str, overlap: bool) -> jax.stages.Compiled:
+        compiled = lowered.compile(compiler_options(self._device.platform, overlap))
         self._cache.store(description, compiled)
         return compiled

@@ -8,23 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projection, State
+from pallas_kernels.backend import Heads, Projected, Projection, State
 from pallas_kernels.hopper.common import ROW_GROUP
-from pallas_kernels.hopper.decode_attention import (
-    DecodePlan,
-    attend_ranges,
-    decode_attention,
-    normalise,
-    plan_decode,
-)
+from pallas_kernels.hopper.decode_attention import attend_ranges, decode_attention
+from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
+from pallas_kernels.hopper.fold import normalise
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.norm import add_rms_norm, quantize
 from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attention
-from pallas_kernels.hopper.tiles import FP8_RUN, Problem, tiles_for
+from pallas_kernels.hopper.rotary import rotate_and_store
+from pallas_kernels.hopper.tiles import FP8_RUN, Problem, fills_gpu, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
 Plan = tuple[DecodePlan, jax.Array | None]
+OVERLAP_FROM_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,13 @@ class Hopper:
 
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
+
+    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+        """Blocks that start early take the SMs that fall free first. If they are few, that packs them
+        together, where they share a path to L2."""
+        (width, depth), dtype = down_weight.shape, down_weight.dtype
+        large = width * depth * dtype.itemsize >= OVERLAP_FROM_BYTES
+        return large and fills_gpu(Problem(rows, (width,), depth, dtype=dtype.name), self.sms)
 
     def pack(self, weight: jax.Array) -> jax.Array:
         """Also for quantised rows, whose depth must match."""
@@ -80,6 +85,11 @@ class Hopper:
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), dtype)
 
+    def rotate_and_store(
+        self, projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
+    ) -> tuple[jax.Array, jax.Array]:
+        return rotate_and_store(projected, slots, cache, heads)
+
     def plan_attention(
         self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
     ) -> Plan:
@@ -90,13 +100,8 @@ class Hopper:
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Plan, heads: Heads
     ) -> jax.Array:
         decodes, chunks = plan
-        front = len(decodes.parts)
-        out = decode_attention(q[:front], cache, page_table, decodes, heads, self.sms)
-        if chunks is not None:
-            chunked = prefill_attention(q, cache, page_table, chunks, heads, self.sms)
-            rows = jnp.where(decodes.parts[:, 1] > 0, jnp.arange(front), len(q))
-            out = chunked.at[rows].set(out, mode="drop", unique_indices=True)
-        return out
+        out = None if chunks is None else prefill_attention(q, cache, page_table, chunks, heads, self.sms)
+        return decode_attention(q, cache, page_table, decodes, heads, self.sms, into=out)
 
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads

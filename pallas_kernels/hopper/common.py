@@ -1,18 +1,40 @@
 """Pieces that the Hopper kernels share."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.backend import Heads
+
 Ref = Any  # Pallas has no public type for a kernel's references
+THREADS = 128  # of a warpgroup
 WGMMA_ROWS = 64
 ROW_GROUP = 8  # swizzled copies start at, and move, whole groups of rows
 SKIP_PADDING_FROM = 512  # below this many rows, reading the live count costs more than the padding does
+
+
+def let_next_start() -> None:
+    """Once all blocks have called this, the next kernel may start, and fetch its weights while we work."""
+    plgpu.griddepcontrol_launch_dependents()
+
+
+def await_inputs() -> None:
+    """Until the kernels before this one have ended. Every thread calls it before its first write, and
+    before it relies on anything but weights."""
+    plgpu.griddepcontrol_wait()
+
+
+def grouped(x: jax.Array, heads: Heads) -> jax.Array:
+    """`[rows, heads, n]` as `[rows, kv_heads, whole groups of rows, n]`."""
+    by_group = x.reshape(len(x), heads.kv, heads.group, -1)
+    return jnp.pad(by_group, [(0, 0), (0, 0), (0, -heads.group % ROW_GROUP), (0, 0)])
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -33,17 +55,27 @@ def call_kernel(
     inputs: Sequence[Any],
     out_type: Any,
     scratch: Sequence[Any] = (),
-    **options: Any,
+    *,
+    name: str,
+    params: plgpu.CompilerParams,
+    **mesh: Any,
 ) -> Any:
-    """Runs `body(*inputs, outputs, *scratch)`. Inputs and outputs are trees, which may hold None."""
-    arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(out_type)
+    """Runs `body(*inputs, outputs, *scratch)`. Inputs and outputs are trees, which may hold None.
+
+    An input that is a `jax.Ref` is written in place, which `plgpu.kernel` refuses in JAX 0.10.
+    """
     tree: Any = jax.tree.structure((inputs, out_type))
 
     def kernel(*refs: Ref) -> None:
-        in_refs, out_refs = tree.unflatten(refs[: tree.num_leaves])
-        body(*in_refs, out_refs, *refs[tree.num_leaves :])
+        in_refs, out_refs = tree.unflatten(refs)
+        pl.run_scoped(
+            partial(body, *in_refs, out_refs), *scratch, collective_axes=mesh.get("thread_name", ())
+        )
 
-    results = plgpu.kernel(kernel, out_type=out_types, scratch_types=list(scratch), **options)(*arrays)
+    options: dict[str, Any] = {"mesh": plgpu.Mesh(**mesh, kernel_name=name), "compiler_params": params}
+    results = pl.kernel(kernel, out_type=jax.tree.leaves(out_type), name=name, **options)(
+        *jax.tree.leaves(inputs)
+    )
     return jax.tree.unflatten(jax.tree.structure(out_type), results)
 
 

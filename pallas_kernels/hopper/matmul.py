@@ -24,8 +24,10 @@ from pallas_kernels.hopper.common import (
     SKIP_PADDING_FROM,
     WGMMA_ROWS,
     Ref,
+    await_inputs,
     call_kernel,
     compiler_params,
+    let_next_start,
     swizzled,
 )
 from pallas_kernels.hopper.tiles import FP8_RUN, Tiles
@@ -49,7 +51,7 @@ def matmul(
     (rows, depth), dtype = operands[0].shape, operands[0].dtype
     weights = [projection.weight for projection in projections]
     width = len(weights[0]) if gated else sum(map(len, weights))
-    height = min(rows, tiles.m)  # a tile's other rows hold garbage, which stays in those rows
+    height = min(rows, tiles.m)  # a tile's other rows are the next stages', and their results are dropped
     share = tiles.m // tiles.consumers
     out_n = tiles.n // 2 if gated else tiles.n
     piece, out_slots = tiles.out_staging(gated, jnp.dtype(out_dtype).itemsize)
@@ -60,6 +62,11 @@ def matmul(
     workers = min(row_tiles * column_tiles, sms * tiles.resident // math.prod(cluster.values()))
     band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
 
+    skips_padding = rows >= SKIP_PADDING_FROM
+    early_steps = 0 if skips_padding else min(stages, steps)  # their weights do not wait for the inputs
+    # A block that moves registers holds all of its SM's, and so keeps the next kernel out.
+    moves_registers = tiles.consumers == 2 and (share * tiles.n > WGMMA_ROWS * 128 or dtype.itemsize == 1)
+
     # Loading scales before the loop hides their latency, if the accumulator leaves registers to hold them.
     loads_early = share * tiles.n <= WGMMA_ROWS * 128
 
@@ -69,7 +76,9 @@ def matmul(
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
         live_tiles: Any = jnp.int32(row_tiles)
-        if rows >= SKIP_PADDING_FROM:
+        let_next_start()
+        if skips_padding:
+            await_inputs()
             live_tiles = lax.div(live_ref[0] + (rows // row_tiles - 1), rows // row_tiles)
         laps = lax.div(live_tiles * column_tiles - worker + (workers - 1), workers)
 
@@ -88,18 +97,27 @@ def matmul(
             plgpu.copy_gmem_to_smem(source, target, full.at[slot], collective_axes=axes)
 
         def produce(lap: jax.Array, row: jax.Array, sources: Sequence[Ref], column: jax.Array) -> None:
+            def fetch_weights(step: jax.Array, slot: jax.Array) -> None:
+                tile = pl.ds(pl.multiple_of(column, out_n), out_n), pl.ds(step * tiles.k, tiles.k)
+                for i, source in enumerate(sources):
+                    fetch(source.at[tile], w_smem.at[slot, pl.ds(i * out_n, out_n)], slot, "cm")
+
+            @pl.when(not skips_padding and lap == 0)
+            def _() -> None:
+                pl.loop(0, early_steps)(lambda step: fetch_weights(step, step))
+                await_inputs()
+
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                count, ks = lap * steps + step, pl.ds(step * tiles.k, tiles.k)
+                count = lap * steps + step
                 slot = lax.rem(count, stages)
                 pl.when(count >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
-                for i, source in enumerate(sources):
-                    columns = pl.ds(pl.multiple_of(column, out_n), out_n)
-                    fetch(source.at[columns, ks], w_smem.at[slot, pl.ds(i * out_n, out_n)], slot, "cm")
-                fetch(x_ref.at[pl.ds(row, height), ks], x_smem.at[slot, :height], slot, "cn")
+                pl.when(skips_padding or count >= early_steps)(lambda: fetch_weights(step, slot))
+                source = x_ref.at[pl.ds(row, height), pl.ds(step * tiles.k, tiles.k)]
+                fetch(source, x_smem.at[pl.ds(slot * height, height)], slot, "cn")
 
         def producer() -> None:
-            if tiles.consumers == 2:
+            if moves_registers:
                 plgpu.set_max_registers(40, action="decrease")
 
             @pl.loop(0, laps)
@@ -118,6 +136,9 @@ def matmul(
             # Every arrival must be awaited before the block ends.
             pl.loop(0, jnp.minimum(laps * steps, stages))(lambda slot: plgpu.barrier_wait(free.at[slot]))
 
+        def own_rows(slot: jax.Array) -> Ref:
+            return x_smem.at[pl.ds(slot * height + wg * share, share)]
+
         def accumulate(lap: jax.Array, acc: Ref) -> jax.Array:
             def release(step: Any) -> None:
                 plgpu.barrier_arrive(free.at[lax.rem(lap * steps + step, stages)])
@@ -126,7 +147,7 @@ def matmul(
             def _(step: jax.Array) -> None:
                 slot = lax.rem(lap * steps + step, stages)
                 plgpu.barrier_wait(full.at[slot])
-                plgpu.wgmma(acc, x_smem.at[slot, pl.ds(wg * share, share)], w_smem.at[slot].transpose((1, 0)))
+                plgpu.wgmma(acc, own_rows(slot), w_smem.at[slot].transpose((1, 0)))
                 plgpu.wgmma_wait(1)
                 pl.when(step > 0)(lambda: release(step - 1))
 
@@ -142,7 +163,7 @@ def matmul(
                 plgpu.barrier_wait(full.at[slot])
 
                 def product(at: int, k: int, acc: Ref) -> jax.Array:
-                    own = x_smem.at[slot, pl.ds(wg * share, share), pl.ds(k, FP8_RUN)]
+                    own = own_rows(slot).at[:, pl.ds(k, FP8_RUN)]
                     plgpu.wgmma(
                         acc, own, w_smem.at[slot, pl.ds(at, span), pl.ds(k, FP8_RUN)].transpose((1, 0))
                     )
@@ -162,8 +183,9 @@ def matmul(
             return lax.fori_loop(0, steps, one_step, [zeros] * (tiles.n // span))
 
         def consumer() -> None:
-            if tiles.consumers == 2:
+            if moves_registers:
                 plgpu.set_max_registers(232, action="increase")
+            await_inputs()
 
             @pl.loop(0, laps)
             def _(lap: jax.Array) -> None:
@@ -213,7 +235,7 @@ def matmul(
         (operands, live.reshape(1), list(projections)),
         jax.ShapeDtypeStruct((rows, width), out_dtype),
         [
-            swizzled((stages, tiles.m, tiles.k), dtype),
+            swizzled(((stages - 1) * height + tiles.m, tiles.k), dtype),
             swizzled((stages, tiles.n, tiles.k), dtype),
             swizzled((tiles.consumers, out_slots, share, piece), out_dtype),
             plgpu.Barrier(num_arrivals=3 if gated else 2, num_barriers=stages),
@@ -225,6 +247,6 @@ def matmul(
         cluster_names=tuple(cluster),
         num_threads=tiles.consumers + 1,
         thread_name="wg",
-        kernel_name="swiglu" if gated else "linear",
-        compiler_params=compiler_params(reduction_scratch_bytes=0),
+        name="swiglu" if gated else "linear",
+        params=compiler_params(reduction_scratch_bytes=0),
     )

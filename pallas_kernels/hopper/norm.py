@@ -9,10 +9,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.common import SKIP_PADDING_FROM, WGMMA_ROWS, Ref, call_kernel, compiler_params
+from pallas_kernels.hopper.common import (
+    SKIP_PADDING_FROM,
+    THREADS,
+    WGMMA_ROWS,
+    Ref,
+    await_inputs,
+    call_kernel,
+    compiler_params,
+    let_next_start,
+)
 from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, to_8_bits
-
-THREADS = 128
 
 
 def _windows(width: int) -> list[Any]:
@@ -39,10 +46,13 @@ def _by_row(
 
     def row_kernel(in_refs: Sequence[Ref], live_ref: Ref, out_refs: Sequence[Ref]) -> None:
         row = lax.axis_index("row")
+        let_next_start()
+        if rows >= SKIP_PADDING_FROM:
+            await_inputs()
         pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 
-    options: dict[str, Any] = {"grid": (rows,), "grid_names": ("row",), "compiler_params": compiler_params()}
-    return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, kernel_name=name, **options)
+    options: dict[str, Any] = {"grid": (rows,), "grid_names": ("row",), "params": compiler_params()}
+    return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, name=name, **options)
 
 
 def _rows_type(x: jax.Array, quantizer: Quantizer | None) -> Any:
@@ -70,6 +80,7 @@ def _store_quantized(
 
 def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
     def body(row: jax.Array, x_ref: Ref, static_refs: Sequence[Ref], out: Any) -> None:
+        await_inputs()
         _store_quantized(_load(x_ref, row), quantizer, static_refs, out, row)
 
     inputs = x, (quantizer.scale, quantizer.zero)
@@ -89,7 +100,8 @@ def add_rms_norm(
     def body(
         row: jax.Array, x_ref: Ref, residual_ref: Ref, w_ref: Ref, static_refs: Any, out: Any, sum_ref: Ref
     ) -> None:
-        gains = [gain.astype(jnp.float32) for gain in _load(w_ref)]
+        gains = _load(w_ref)
+        await_inputs()
         sums = _load(x_ref, row)
         if residual is not None:
             sums = [a + b for a, b in zip(sums, _load(residual_ref, row), strict=True)]
@@ -100,7 +112,10 @@ def add_rms_norm(
             unseen = plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=layout) >= THREADS - spare
             squares += jnp.sum(jnp.where(unseen, wide[1] * wide[1], 0.0))
         scale = lax.rsqrt(squares + width * eps) * width**0.5
-        normed = [(values * scale * gain).astype(x.dtype) for values, gain in zip(wide, gains, strict=True)]
+        normed = [
+            (values * scale * gain.astype(jnp.float32)).astype(x.dtype)
+            for values, gain in zip(wide, gains, strict=True)
+        ]
         for at, total, values in zip(windows, sums, normed, strict=True):
             sum_ref[row, at] = total
             if quantizer is None:

@@ -15,7 +15,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, compiler_params, deal, swizzled
+from pallas_kernels.hopper.common import (
+    ROW_GROUP,
+    WGMMA_ROWS,
+    Ref,
+    await_inputs,
+    call_kernel,
+    compiler_params,
+    deal,
+    let_next_start,
+    swizzled,
+)
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.spans import Spans, query_tiles
@@ -41,7 +51,7 @@ def plan_prefill(spans: Spans, rows: int, heads: Heads) -> jax.Array:
 def prefill_attention(
     q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, heads: Heads, sms: int
 ) -> jax.Array:
-    """`q[rows, heads, dim]`. Only the row groups that the work covers are written."""
+    """`q` is `grouped`. Only the row groups that the work covers are written."""
     packed, tokens = _packing(heads)
     packs, page_size = heads.query // packed, cache.shape[3]
 
@@ -58,6 +68,8 @@ def prefill_attention(
         turn: Ref,
     ) -> None:
         sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
+        let_next_start()
+        await_inputs()
         laps, item_at = deal(work_ref[0, 4] * packs, sm, sms)
 
         def read(lap: jax.Array) -> tuple[jax.Array, ...]:
@@ -67,22 +79,25 @@ def prefill_attention(
         def first_block(first: jax.Array) -> Any:
             return lax.div(jnp.maximum(first - heads.window + 1, 0), BLOCK) if heads.window else 0
 
-        def pieces(gmem: Ref, smem: Ref, row_group: jax.Array, pack: jax.Array, at: int) -> Iterator[Any]:
+        def pieces(
+            gmem: Ref, smem: Ref, row_group: jax.Array, first_head: jax.Array, at: int
+        ) -> Iterator[Any]:
             rows = pl.ds(row_group * ROW_GROUP, ROW_GROUP)
             for head in range(packed):
-                yield gmem.at[rows, pack * packed + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
+                yield gmem.at[rows, first_head + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
             pack, sequence, row_group, first, last = read(lap)
+            head = lax.div(pack * packed, heads.group)
+            first_query = pack * packed + head * (q.shape[2] - heads.group)
             plgpu.barrier_wait(queries.free.at[lap & 1])
             for token in range(0, CONSUMERS * tokens, ROW_GROUP):
                 group = jnp.minimum(row_group + token // ROW_GROUP, len(q) // ROW_GROUP - 1)
                 target = queries.smem.at[lap & 1, token // tokens]
-                for gmem, smem in pieces(q_ref, target, group, pack, token % tokens):
+                for gmem, smem in pieces(q_ref, target, group, first_query, token % tokens):
                     plgpu.copy_gmem_to_smem(gmem, smem, queries.full.at[lap & 1])
 
-            blocks, head = lax.div(last, BLOCK) + 1, lax.div(pack * packed, heads.group)
-            begin = first_block(first)
+            begin, blocks = first_block(first), lax.div(last, BLOCK) + 1
             done -= begin
 
             @pl.loop(begin, blocks)
@@ -154,7 +169,7 @@ def prefill_attention(
                 @pl.when(first + wg * tokens + at <= last)  # later rows are another sequence's
                 def _(at: int = at) -> None:
                     group = row_group + wg * (tokens // ROW_GROUP) + at // ROW_GROUP
-                    for gmem, smem in pieces(out_ref, out_smem.at[wg], group, pack, at):
+                    for gmem, smem in pieces(out_ref, out_smem.at[wg], group, pack * packed, at):
                         plgpu.copy_smem_to_gmem(smem, gmem)
 
             return done + blocks
@@ -179,10 +194,11 @@ def prefill_attention(
         lax.cond(wg == CONSUMERS, producer, consumer)
 
     tile = (CONSUMERS, WGMMA_ROWS, heads.dim)
-    return plgpu.kernel(
+    return call_kernel(
         prefill_kernel,
-        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        scratch_types=[
+        (q.reshape(len(q), -1, heads.dim), cache, page_table, work),
+        jax.ShapeDtypeStruct((len(q), heads.query, heads.dim), q.dtype),
+        [
             ring_type(tile, q.dtype, CONSUMERS * packed * tokens // ROW_GROUP, CONSUMERS),
             *kv_ring_types(cache, page_size, CONSUMERS),
             swizzled(tile, q.dtype),
@@ -192,5 +208,6 @@ def prefill_attention(
         grid_names=("sm",),
         num_threads=CONSUMERS + 1,
         thread_name="wg",
-        compiler_params=compiler_params(),
-    )(q, cache, page_table, work)
+        name="prefill",
+        params=compiler_params(),
+    )

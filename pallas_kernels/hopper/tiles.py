@@ -12,6 +12,7 @@ from pallas_kernels.hopper.common import WGMMA_ROWS
 
 TABLE = Path(__file__).with_name("tiles.json")
 FP8_RUN = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
+MAX_STAGES = 24  # enough to fill an SM, so that blocks which start early cannot crowd onto the same one
 SHARED_MEMORY = 226 * 1024  # of an SM's 228 KiB, leaving room for barriers and the driver
 
 
@@ -33,7 +34,7 @@ class Tiles:
         """The width and the number of the buffers through which a consumer stores its results."""
         out_n = self.n // 2 if gated else self.n
         piece = math.gcd(out_n, (128 if self.m < 256 else 64) // itemsize)
-        return piece, 1 if out_n // piece % 2 else 2
+        return piece, out_n // piece if out_n // piece % 2 else 2
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,15 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
     """Every tiling that divides the problem and fits an SM, each with as many stages as fit."""
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
     for m, n, k_bytes, (cluster_m, cluster_n), resident in itertools.product(
-        (64, 128, 192, 256), (32, 64, 128, 256), (128, 256, 512), clusters, (1, 2)
+        (64, 128, 192, 256), (32, 64, 128, 224, 256), (128, 256, 512), clusters, (1, 2)
     ):
         k = k_bytes // problem.itemsize
         tiles = Tiles(m, n, k, 0, cluster_m, cluster_n, resident)
         out_n = n // 2 if problem.gated else n
         piece, slots = tiles.out_staging(problem.gated, problem.out_itemsize)
         room = SHARED_MEMORY // resident - 2048 - m * piece * slots * problem.out_itemsize
-        stages = min(8, room // ((m + n) * k_bytes))
+        height = min(m, problem.rows)
+        stages = min(MAX_STAGES, (room - (m - height) * k_bytes) // ((height + n) * k_bytes))
         rows_fit = problem.rows % (m * cluster_m) == 0 or (problem.rows < m == WGMMA_ROWS and cluster_m == 1)
         registers_fit = (m == 64 or resident == 1) and (n <= 128 or (m <= 128 and resident == 1))
         if problem.itemsize == 1:  # scales, and FP8's sums, need registers too
@@ -77,6 +79,7 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
             and registers_fit
             and stages >= 3
             and problem.depth % k == 0
+            and (n != 224 or (problem.gated and problem.itemsize == 2))  # 14336 is then 128 tiles
             and all(width % (out_n * cluster_n) == 0 for width in problem.widths)
         ):
             yield replace(tiles, stages=stages)
@@ -105,3 +108,10 @@ def tiles_for(problem: Problem, sms: int) -> Tiles:
         if name in _table():
             return Tiles(*_table()[name])
     return min(candidates(problem), key=lambda tiles: estimated_cycles(problem, tiles, sms))
+
+
+def fills_gpu(problem: Problem, sms: int) -> bool:
+    """Whether nearly every SM gets one block, and has no room for a second."""
+    tiles = tiles_for(problem, sms)
+    blocks = -(-problem.rows // tiles.m) * sum(problem.widths) // tiles.n
+    return tiles.resident == 1 and blocks >= 0.95 * sms

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projection, State
+from pallas_kernels.backend import Heads, Projected, Projection, State
+from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
 from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, to_8_bits
@@ -29,6 +30,9 @@ class Portable:
 
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
+
+    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+        return False
 
     def pack(self, weight: jax.Array) -> jax.Array:
         return weight
@@ -89,6 +93,11 @@ class Portable:
         # Stored as integers, since on a CPU a bfloat16 scatter copies its whole operand.
         bits = jnp.dtype(f"u{jnp.dtype(dtype).itemsize}")
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), bits)
+
+    def rotate_and_store(
+        self, projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
+    ) -> tuple[jax.Array, jax.Array]:
+        return rotate_and_store(projected, slots, cache, heads)
 
     @property
     def _tile_tokens(self) -> int:

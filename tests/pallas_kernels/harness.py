@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.backend import Projection
-from pallas_kernels.kv_cache import rotate, store
+from pallas_kernels.backend import Projected, Projection
 from pallas_kernels.options import compiler_options
 from pallas_kernels.spans import Spans
 
 
-def jit(function):
-    return jax.jit(function, compiler_options=compiler_options(jax.default_backend()))
+def jit(function, overlap=False):
+    return jax.jit(function, compiler_options=compiler_options(jax.default_backend(), overlap))
 
 
 def normal(seed, *shape, scale=1.0, dtype=jnp.bfloat16):
@@ -52,9 +51,10 @@ def same_bits(a, b):
 def attention_step(backend, heads, max_length, decode_only):
     def step(qkv, rope, slots, kv, table, spans):
         plan = backend.plan_attention(spans, len(qkv), heads, max_length, decode_only)
-        q, k, v = jnp.split(qkv.reshape(len(qkv), -1, heads.dim), [heads.query, heads.query + heads.kv], 1)
-        kv = store(rotate(k, rope), v, slots, kv)
-        return backend.attention(rotate(q, rope), kv, table, plan, heads).reshape(len(qkv), -1), kv
+        q, kv = backend.rotate_and_store(
+            Projected(qkv.reshape(len(qkv), -1, heads.dim), rope), slots, kv, heads
+        )
+        return backend.attention(q, kv, table, plan, heads).reshape(len(qkv), -1), kv
 
     return step
 

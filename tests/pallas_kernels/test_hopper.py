@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -9,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import reference
-from pallas_kernels.backend import Heads, Projection
+from pallas_kernels import kv_cache, reference
+from pallas_kernels.backend import Heads, Projected, Projection
 from pallas_kernels.hopper import Hopper
-from pallas_kernels.hopper.decode_attention import decode_attention, plan_decode
+from pallas_kernels.hopper.decode_attention import decode_attention
+from pallas_kernels.hopper.decode_plan import plan_decode
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
-from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, same_bits
+from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, rope_rows, same_bits
 
 
 def table_entries():
@@ -60,7 +62,8 @@ def test_every_table_entry_is_a_legal_tiling():
     entries = list(table_entries())
     assert entries
     for problem, tiles in entries:
-        assert tiles in candidates(problem), problem.name
+        deepest = {replace(legal, stages=0): legal.stages for legal in candidates(problem)}
+        assert 3 <= tiles.stages <= deepest[replace(tiles, stages=0)], problem.name
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,8 @@ def test_a_decode_plan_covers_each_key_once_and_only_its_first_part_spans_segmen
     assert len(work) == parts_made == parts[:, 1].sum()
     for row, (first_state, count) in enumerate(parts[:5]):
         own = sorted(work[work[:, 0] == row].tolist(), key=lambda part: part[4])
-        assert [part[4] for part in own] == list(range(first_state, first_state + count))
+        states = list(range(first_state, first_state + count)) if count > 1 else [-1]
+        assert [part[4] for part in own] == states
         assert [part[2] for part in own] + [POSITIONS[row] + 1] == [0] + [part[3] + 1 for part in own]
         assert all(part[3] - part[2] < 512 for part in own[1:])
 
@@ -123,7 +127,7 @@ def test_a_decode_plan_covers_each_key_once_and_only_its_first_part_spans_segmen
 @pytest.mark.hopper
 def test_rows_that_fold_inside_the_kernel_keep_their_bits():
     heads, sms = Heads(8, 2, 128), jax.devices()[0].core_count
-    q, cache = normal(0, 8, 8, 128, scale=3), normal(1, 160, 2, 2, 64, 128)
+    q, cache = normal(0, 8, 2, 8, 128, scale=3), normal(1, 160, 2, 2, 64, 128)
     table = np.stack([np.random.default_rng(i).permutation(160) for i in range(8)]).astype(np.int32)
 
     def attend(spare, q, cache, table, spans):
@@ -134,6 +138,68 @@ def test_rows_that_fold_inside_the_kernel_keep_their_bits():
     split, *crowded = (jit(partial(attend, spare))(q, cache, table, DECODES) for spare in (1024, 5, 0))
     assert np.isfinite(np.asarray(split, np.float32)).all()
     assert all(same_bits(split, other) for other in crowded)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(28, 4, 128), Heads(12, 4, 64)], ids=str)
+def test_the_rotary_kernel_gives_the_bits_that_xla_does(heads):
+    qkv = normal(0, 16, heads.query + 2 * heads.kv, heads.dim, scale=4)
+    qkv[3, -1, :3] = np.inf, -np.inf, np.nan  # values that must not reach the cache
+    slots = np.random.default_rng(0).permutation(64).astype(np.int32)[:16]
+    slots[[5, 15]] = -1
+    cache = normal(1, 4, 2, heads.kv, 16, heads.dim)
+    args = Projected(qkv, rope_rows(16, heads.dim, jnp.bfloat16)), slots, cache
+    kernel = partial(Hopper(132).rotate_and_store, heads=heads)
+    assert kernels_lowered(kernel, *args) == 1
+    (q, stored), expected = jit(kernel)(*args), jit(partial(kv_cache.rotate_and_store, heads=heads))(*args)
+    assert same_bits(q[:, :, : heads.group].reshape(expected[0].shape), expected[0])
+    assert same_bits(stored, expected[1])
+
+
+def test_only_large_layers_that_fill_the_gpu_overlap():
+    def overlaps(rows, *shape, dtype=jnp.bfloat16):
+        return Hopper(132).overlaps(rows, shaped(*shape, dtype=dtype))
+
+    assert [rows for rows in (8, 64, 128, 192, 256, 8192) if not overlaps(rows, 4096, 14336)] == [192]
+    assert not overlaps(8, 4096, 14336, dtype=jnp.int8)
+    assert not overlaps(8192, 576, 1536)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("rows", "decode_only"), [(8, True), (512, False)])
+def test_kernels_that_overlap_keep_their_bits(rows, decode_only):
+    """Each kernel reads what the last one wrote, in buffers that XLA reuses."""
+    backend, heads, live = Hopper(jax.devices()[0].core_count), Heads(32, 8, 128), 5 if decode_only else rows
+    table = np.random.default_rng(0).permutation(8 * 160).reshape(8, -1).astype(np.int32)
+    spans = DECODES if decode_only else DECODES._replace(count=rows * np.eye(8, dtype="i4")[0], decodes=0)
+    seat, position = (np.arange(8), POSITIONS) if decode_only else (0, POSITIONS[0] + np.arange(rows))
+    slots = np.where(np.arange(rows) < live, table[seat, position // 64] * 64 + position % 64, -1)
+    attend = attention_step(backend, heads, 10000, decode_only)
+
+    @jax.jit
+    def layer(x, residual, cache, weights, rope, gains):
+        qkv, o, gate, up = map(Projection, weights)
+        x, residual = backend.add_rms_norm(x, residual, gains, 1e-5, jnp.int32(live))
+        x = backend.linear(x, [qkv], jnp.int32(live), x.dtype)
+        x, cache = attend(x, rope, slots.astype(np.int32), cache, table, jax.tree.map(jnp.asarray, spans))
+        x = backend.linear(x, [o], jnp.int32(live), x.dtype)
+        return backend.swiglu(x, gate, up, jnp.int32(live), x.dtype), residual, cache
+
+    def layers(x, cache, *constants):
+        residual = x
+        for _ in range(6):
+            x, residual, cache = layer(x, residual, cache, *constants)
+        return x[:live]
+
+    def noise(seed, *shape):
+        return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+
+    weights = [noise(i, width, 4096) / 64 for i, width in enumerate((6144, 4096, 4096, 4096))]
+    constants = weights, rope_rows(rows, 128, jnp.bfloat16), jnp.ones(4096, jnp.bfloat16)
+    args = noise(4, rows, 4096), noise(5, table.size, 2, 8, 64, 128), *constants
+    expected, overlapping = jit(layers)(*args), jit(layers, overlap=True)
+    assert np.isfinite(np.asarray(expected, np.float32)).all()
+    assert all(same_bits(out, expected) for out in [overlapping(*args) for _ in range(50)])
 
 
 @pytest.mark.hopper
