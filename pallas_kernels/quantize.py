@@ -63,4 +63,6 @@ def to_8_bits(wide: jax.Array, scale: jax.Array, zero: jax.Array | None, dtype: 
     if zero is not None:
         steps = unfused(steps) + zero
     steps = jnp.minimum(jnp.maximum(steps, -128.0), 127.0)
-    return lax.bitcast_convert_type(steps + ROUNDER, jnp.int32).astype(jnp.int8)
+    bits = lax.bitcast_convert_type(steps + ROUNDER, jnp.int32)
+    # Without an integer operation in between, ptxas stores a float's value where its low byte is meant.
+    return jnp.maximum(bits, 0).astype(jnp.int8)
