@@ -1,5 +1,6 @@
 """Paged attention for rows of one token: their segments are dealt out to the SMs, then folded in order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.backend import SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import (
+    ROW_GROUP,
     WGMMA_ROWS,
     Ref,
     await_inputs,
@@ -74,6 +76,11 @@ def _attend_parts(
     # Smaller copies read less of a last page's unused end, but take longer to issue.
     run = min(cache.shape[3], BLOCK if rows <= FEW_ROWS else 16)
 
+    def without_padding(x: jax.Array) -> jax.Array:
+        """Half of a thread's values are in rows 8 to 15. As constants, they take no time and no register."""
+        row = plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=softmax.WGMMA)
+        return jnp.where(row & ROW_GROUP == 0, x, 0.0) if height == ROW_GROUP else x
+
     def decode_kernel(
         q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref, *refs: Any
     ) -> None:
@@ -109,37 +116,50 @@ def _attend_parts(
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
             plgpu.barrier_wait(queries.full.at[lap & 1])
 
-            def step(block: jax.Array, state: State) -> State:
-                slot, low, high = (done + block - begin) & 1, first - block * BLOCK, last - block * BLOCK
-                plgpu.barrier_wait(keys.full.at[slot])
+            def slot_of(block: jax.Array) -> jax.Array:
+                return (done + block - begin) & 1
 
-                def score(acc: Ref) -> jax.Array:
+            def score(block: jax.Array, meanwhile: Callable[[], Any]) -> tuple[jax.Array, Any]:
+                """A block's masked scores, and the result of what ran while the tensor cores made them.
+
+                Past the last block, the scores are garbage, which costs less than a branch.
+                """
+                slot = slot_of(block)
+                pl.when(block < end)(lambda: plgpu.barrier_wait(keys.full.at[slot]))
+
+                def product(acc: Ref) -> tuple[jax.Array, Any]:
                     plgpu.wgmma(acc, queries.smem.at[lap & 1], keys.smem.at[slot].transpose((1, 0)))
-                    return acc[...]
+                    result = meanwhile()
+                    return acc[...], result
 
-                scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
-                plgpu.barrier_arrive(keys.free.at[slot])
-                masked = lax.cond(
-                    (low > 0) | (high < BLOCK - 1),
-                    lambda: jnp.where(
-                        (softmax.index(1) >= low) & (softmax.index(1) <= high), scores, -jnp.inf
-                    ),
-                    lambda: scores,
-                )
-                weights, state = softmax.weigh(state, masked, q.dtype)
-                plgpu.barrier_wait(values.full.at[slot])
-                state = softmax.add_values(state, weights, values.smem.at[slot])
+                scores, result = pl.run_scoped(product, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
+                pl.when(block < end)(lambda: plgpu.barrier_arrive(keys.free.at[slot]))
+                key, low, high = softmax.index(1), first - block * BLOCK, last - block * BLOCK
+                return without_padding(jnp.where((key >= low) & (key <= high), scores, -jnp.inf)), result
+
+            def step(block: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+                scores, state = carry
+                slot = slot_of(block)
+
+                def add_block() -> State:
+                    # Waiting here also keeps ptxas from moving the softmax ahead of the next scores.
+                    plgpu.barrier_wait(values.full.at[slot])
+                    weights, rescaled = softmax.weigh(state, without_padding(scores), q.dtype)
+                    return softmax.add_values(rescaled, weights, values.smem.at[slot])
+
+                carry = score(block + 1, meanwhile=add_block)
                 plgpu.barrier_arrive(values.free.at[slot])
-                return state
+                return carry
 
-            def one_segment(segment: jax.Array, state: State) -> State:
+            def one_segment(segment: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
                 start = segment * (SEGMENT // BLOCK)
-                stop = jnp.minimum(end, start + SEGMENT // BLOCK)
-                blocks = jnp.maximum(start, begin), stop
-                return softmax.fold(state, lax.fori_loop(*blocks, step, softmax.fresh(dim)))
+                blocks = jnp.maximum(start, begin), jnp.minimum(end, start + SEGMENT // BLOCK)
+                scores, state = lax.fori_loop(*blocks, step, (carry[0], softmax.fresh(dim)))
+                folded = softmax.fold(carry[1], state)
+                return scores, folded._replace(acc=without_padding(folded.acc))
 
             segments = lax.div(begin, SEGMENT // BLOCK), lax.div(last, SEGMENT) + 1
-            state = lax.fori_loop(*segments, one_segment, softmax.fresh(dim))
+            _, state = lax.fori_loop(*segments, one_segment, score(begin, lambda: softmax.fresh(dim)))
             plgpu.barrier_arrive(queries.free.at[lap & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
