@@ -67,8 +67,8 @@ class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
 
-    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
-        """Whether layers with such an MLP should be compiled with `overlap`. It changes no bit."""
+    def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+        """Whether layers with such an MLP should be compiled with `early_start`. It changes no bit."""
 
     def pack(self, weight: jax.Array) -> jax.Array:
         """An `[out, in]` weight in the layout that the ops below take."""

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 
 
-def compiler_options(platform: str, overlap: bool = False) -> dict[str, Any]:
-    """With `overlap`, a Hopper kernel starts while the one before it ends. That rules out a CUDA graph, so
-    it pays only if the kernels take longer to run than the host does to launch them."""
+def compiler_options(platform: str, early_start: bool = False) -> dict[str, Any]:
+    """With `early_start`, a Hopper kernel starts while the one before it ends. That rules out a CUDA graph,
+    so it pays only if the kernels take longer to run than the host does to launch them."""
     options: dict[str, Any] = {
         "xla_allow_excess_precision": False,
         # XLA's defaults, which the host program's JAX settings could otherwise change.
@@ -24,7 +24,7 @@ def compiler_options(platform: str, overlap: bool = False) -> dict[str, Any]:
             # XLA picks a matmul's kernel by its shape. This leaves it only kernels that sum alike.
             "xla_cpu_enable_platform_dependent_math": False,
         }
-    if overlap:
+    if early_start and jax.__version_info__ >= (0, 11):  # before that, Mosaic never launches early
         options["xla_gpu_enable_command_buffer"] = "FUSION"
     return options | {
         "xla_gpu_autotune_level": 0,

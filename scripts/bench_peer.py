@@ -47,6 +47,7 @@ def scale_weights(llm: Any) -> None:
     """Gives the peer's random weights the spread of jaxinfer's, in place, where its CUDA graphs read them.
 
     Its own have unit variance. Attention then picks a single key, which magnifies any rounding difference.
+    A GPU's power, and so its clock, depends on the values too.
     """
     import torch
 
@@ -63,8 +64,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
     args = parser.parse_args()
     llm, engine = start(json.loads((SHAPE / "config.json").read_bytes()))
-    report_speed(engine, args.repeats)
     scale_weights(llm)
+    report_speed(engine, args.repeats)
     report_distinct_answers(engine)
     llm.shutdown()
 

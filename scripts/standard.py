@@ -44,8 +44,12 @@ def _params(engine: Engine, lengths: Sequence[int], **sampling: Any) -> list[Any
 def seconds(engine: Engine, prompts: Sequence[list[int]], lengths: Sequence[int], **sampling: Any) -> float:
     params = _params(engine, lengths, **sampling)
     start = time.perf_counter()
-    engine.generate(prompts, params)
-    return time.perf_counter() - start
+    outputs = engine.generate(prompts, params)
+    spent = time.perf_counter() - start
+    # The peer leaves out a last token that is EOS.
+    if any(len(output) < length - 1 for output, length in zip(outputs, lengths, strict=True)):
+        raise RuntimeError("The engine stopped early, so its time means nothing.")
+    return spent
 
 
 def best_ms(engine: Engine, repeats: int, batch: int, context: int, length: int, **sampling: Any) -> float:

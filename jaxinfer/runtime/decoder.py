@@ -85,8 +85,9 @@ class Decoder:
         self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
         self.signature = signature(config, build, layout.limits.page_size)
         down = jax.ShapeDtypeStruct(*self.parts.slots()["model.layers.0.mlp.down_proj.weight"][:2])
-        self._overlaps = {
-            rows: programs.mesh.size == 1 and build.backend.overlaps(rows, down) for rows, _ in layout.buckets
+        self._starts_early = {
+            rows: programs.mesh.size == 1 and build.backend.starts_early(rows, down)
+            for rows, _ in layout.buckets
         }
 
     def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
@@ -114,8 +115,8 @@ class Decoder:
         args = seats.computed, memory.caches, memory.states, *seats[1:3], weights, memory.rope, batch
         chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps)
         if self.build.backend.name == "hopper" and bucket[1]:
-            # As one program, the buffers that its kernels read keep their addresses from step to step.
-            # Otherwise XLA would spend longer on updating the CUDA graph than the GPU on running it.
+            # One program costs the host least, and its buffers keep their addresses from step to step.
+            # Otherwise XLA would spend longer on updating a CUDA graph than the GPU on running it.
             key, out = ("step", self.signature, *bucket, advance, *taps), (P(), cache_spec(self.build), P())
             results = run(
                 key,
@@ -123,7 +124,7 @@ class Decoder:
                 *args,
                 donate=(0, 1, 2),
                 out=out,
-                overlap=self._overlaps[bucket[0]],
+                early_start=self._starts_early[bucket[0]],
             )
         else:
             results = chain(run, *args)
@@ -166,7 +167,7 @@ class Decoder:
                 *(caches[group], x, residual, layers[group], pages, context),
                 donate=(0, 1, 2),
                 out=(cache_spec(self.build), P(), P(), P()),
-                overlap=self._overlaps[rows],
+                early_start=self._starts_early[rows],
             )
             updated += own_caches
             entered |= {start + at: x for at, x in zip(places, entering, strict=True) if start + at in taps}

@@ -26,7 +26,7 @@ class Run(Protocol):
     """Calls `function(*args)` as the program `key`, which must tell apart all its shapes and constants.
 
     On several devices, the function sees one device's shards, and `out` says how its results are sharded.
-    `overlap` is that of `compiler_options`.
+    `early_start` is that of `compiler_options`.
     """
 
     def __call__(
@@ -36,7 +36,7 @@ class Run(Protocol):
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
-        overlap: bool = False,
+        early_start: bool = False,
     ) -> Any: ...
 
 
@@ -104,10 +104,10 @@ class Programs:
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
-        overlap: bool = False,
+        early_start: bool = False,
     ) -> Any:
         if (compiled := self._compiled.get(key)) is None:
-            self.prepare(key, function, *args, donate=donate, out=out, overlap=overlap)
+            self.prepare(key, function, *args, donate=donate, out=out, early_start=early_start)
             if key in self._pending:
                 bar = {"desc": f"Compiling {key[0]}", "bar_format": "{desc}", "leave": False}
                 for _ in tqdm([key], disable=None, **bar):
@@ -123,7 +123,7 @@ class Programs:
         *args: Any,
         donate: tuple[int, ...] = (),
         out: Any = WHOLE,
-        overlap: bool = False,
+        early_start: bool = False,
     ) -> Any:
         """Like `run`, but only starts compiling, and returns shapes. Compilers then work side by side."""
         if key in self._pending:
@@ -140,7 +140,7 @@ class Programs:
                 shardings = jax.tree.map(self.sharding, out)
                 lowered = jax.jit(function, donate_argnums=donate, out_shardings=shardings).lower(*shapes)
                 self._pending[key] = (
-                    self._compilers.submit(self._compile, lowered, description, overlap),
+                    self._compilers.submit(self._compile, lowered, description, early_start),
                     lowered.out_info,
                 )
                 return lowered.out_info
@@ -156,7 +156,9 @@ class Programs:
     def _collect(self, key: Key) -> None:
         self._compiled[key] = self._pending.pop(key)[0].result()
 
-    def _compile(self, lowered: jax.stages.Lowered, description: str, overlap: bool) -> jax.stages.Compiled:
-        compiled = lowered.compile(compiler_options(self._device.platform, overlap))
+    def _compile(
+        self, lowered: jax.stages.Lowered, description: str, early_start: bool
+    ) -> jax.stages.Compiled:
+        compiled = lowered.compile(compiler_options(self._device.platform, early_start))
         self._cache.store(description, compiled)
         return compiled

@@ -22,7 +22,7 @@ from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
 Plan = tuple[DecodePlan, jax.Array | None]
-OVERLAP_FROM_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
+EARLY_START_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Hopper:
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
 
-    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
-        """Blocks that start early take the SMs that fall free first. If they are few, that packs them
-        together, where they share a path to L2."""
+    def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+        """Only a matmul that fills the GPU gains. Blocks that start early take the SMs that fall free first,
+        and a few blocks are slower there than spread out."""
         (width, depth), dtype = down_weight.shape, down_weight.dtype
-        large = width * depth * dtype.itemsize >= OVERLAP_FROM_BYTES
+        large = width * depth * dtype.itemsize >= EARLY_START_BYTES
         return large and fills_gpu(Problem(rows, (width,), depth, dtype=dtype.name), self.sms)
 
     def pack(self, weight: jax.Array) -> jax.Array:

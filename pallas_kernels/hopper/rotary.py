@@ -16,7 +16,8 @@ def rotate_and_store(
 ) -> tuple[jax.Array, jax.Array]:
     """The queries are `grouped`, with anything in their padding."""
     half, page_size = heads.dim // 2, cache.shape[3]
-    if projected.q_norm or projected.k_norm or heads.kv * half % THREADS:
+    share, spare = divmod(heads.kv * half, THREADS)
+    if projected.q_norm or projected.k_norm or spare or share == 3:  # Mosaic cannot load vectors of three
         q, cache = kv_cache.rotate_and_store(projected, slots, cache, heads)
         return grouped(q, heads), cache
     halves, cache_ref = (pl.ds(0, half), pl.ds(half, half)), jax.new_ref(cache)

@@ -79,7 +79,7 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
             and registers_fit
             and stages >= 3
             and problem.depth % k == 0
-            and (n != 224 or (problem.gated and problem.itemsize == 2))  # 14336 is then 128 tiles
+            and (n != 224 or (m == 128 and problem.gated and problem.itemsize == 2))  # it cuts 14336 in 128
             and all(width % (out_n * cluster_n) == 0 for width in problem.widths)
         ):
             yield replace(tiles, stages=stages)
@@ -111,7 +111,7 @@ def tiles_for(problem: Problem, sms: int) -> Tiles:
 
 
 def fills_gpu(problem: Problem, sms: int) -> bool:
-    """Whether nearly every SM gets one block, and has no room for a second."""
+    """Whether nearly every SM has work, in a block that is meant to have the SM to itself."""
     tiles = tiles_for(problem, sms)
     blocks = -(-problem.rows // tiles.m) * sum(problem.widths) // tiles.n
     return tiles.resident == 1 and blocks >= 0.95 * sms

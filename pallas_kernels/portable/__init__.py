@@ -31,7 +31,7 @@ class Portable:
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
 
-    def overlaps(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
+    def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         return False
 
     def pack(self, weight: jax.Array) -> jax.Array:

@@ -11,8 +11,8 @@ from pallas_kernels.options import compiler_options
 from pallas_kernels.spans import Spans
 
 
-def jit(function, overlap=False):
-    return jax.jit(function, compiler_options=compiler_options(jax.default_backend(), overlap))
+def jit(function, early_start=False):
+    return jax.jit(function, compiler_options=compiler_options(jax.default_backend(), early_start))
 
 
 def normal(seed, *shape, scale=1.0, dtype=jnp.bfloat16):

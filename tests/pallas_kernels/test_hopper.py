@@ -156,18 +156,31 @@ def test_the_rotary_kernel_gives_the_bits_that_xla_does(heads):
     assert same_bits(stored, expected[1])
 
 
-def test_only_large_layers_that_fill_the_gpu_overlap():
-    def overlaps(rows, *shape, dtype=jnp.bfloat16):
-        return Hopper(132).overlaps(rows, shaped(*shape, dtype=dtype))
+@pytest.mark.parametrize("heads", [Heads(24, 6, 128), Heads(12, 12, 64), Heads(24, 12, 128)], ids=str)
+def test_rotating_lowers_whatever_share_of_a_row_a_thread_gets(heads):
+    backend, qkv = Hopper(132), shaped(8, heads.query + 2 * heads.kv, heads.dim)
+    args = (
+        Projected(qkv, shaped(8, heads.dim)),
+        shaped(8, dtype=jnp.int32),
+        backend.cache_type(4, 16, heads, qkv.dtype),
+    )
+    assert kernels_lowered(partial(backend.rotate_and_store, heads=heads), *args) == (
+        heads.kv * heads.dim > 768
+    )
 
-    assert [rows for rows in (8, 64, 128, 192, 256, 8192) if not overlaps(rows, 4096, 14336)] == [192]
-    assert not overlaps(8, 4096, 14336, dtype=jnp.int8)
-    assert not overlaps(8192, 576, 1536)
+
+def test_only_large_layers_that_fill_the_gpu_start_early():
+    def starts_early(rows, *shape, dtype=jnp.bfloat16):
+        return Hopper(132).starts_early(rows, shaped(*shape, dtype=dtype))
+
+    assert [rows for rows in (8, 64, 128, 192, 256, 8192) if not starts_early(rows, 4096, 14336)] == [192]
+    assert not starts_early(8, 4096, 14336, dtype=jnp.int8)
+    assert not starts_early(8192, 576, 1536)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(("rows", "decode_only"), [(8, True), (512, False)])
-def test_kernels_that_overlap_keep_their_bits(rows, decode_only):
+def test_kernels_that_start_early_keep_their_bits(rows, decode_only):
     """Each kernel reads what the last one wrote, in buffers that XLA reuses."""
     backend, heads, live = Hopper(jax.devices()[0].core_count), Heads(32, 8, 128), 5 if decode_only else rows
     table = np.random.default_rng(0).permutation(8 * 160).reshape(8, -1).astype(np.int32)
@@ -197,23 +210,24 @@ def test_kernels_that_overlap_keep_their_bits(rows, decode_only):
     weights = [noise(i, width, 4096) / 64 for i, width in enumerate((6144, 4096, 4096, 4096))]
     constants = weights, rope_rows(rows, 128, jnp.bfloat16), jnp.ones(4096, jnp.bfloat16)
     args = noise(4, rows, 4096), noise(5, table.size, 2, 8, 64, 128), *constants
-    expected, overlapping = jit(layers)(*args), jit(layers, overlap=True)
+    expected, early = jit(layers)(*args), jit(layers, early_start=True)
     assert np.isfinite(np.asarray(expected, np.float32)).all()
-    assert all(same_bits(out, expected) for out in [overlapping(*args) for _ in range(50)])
+    assert all(same_bits(out, expected) for out in [early(*args) for _ in range(50)])
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "float8_e4m3fn"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_clusters_and_tall_tiles_keep_the_bits(dtype, gated):
-    problem, sms = Problem(1024, (4096, 4096), 1024, gated, dtype=dtype), jax.devices()[0].core_count
+    problem, sms = Problem(1024, (3584, 3584), 1024, gated, dtype=dtype), jax.devices()[0].core_count
     (x, layers), k = operands(problem), 128 // problem.itemsize
     tilings = [Tiles(64, 64, k, 3), Tiles(64, 32, 4 * k, 4, 1, 2), Tiles(128, 64, 2 * k, 4, 2, 2)]
     tilings += [Tiles(128, 256, k, 4, 2), Tiles(256, 128, k, 4)]
+    tilings += [Tiles(128, 224, k, 4, 1, 2)] * (gated and dtype == "bfloat16")
     plain, *others = (jit(bound_matmul(problem, t, sms))(x, layers, np.int32(700))[:700] for t in tilings)
     exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
     assert relative_error(plain, exact[:700]) < 5e-3
-    assert [same_bits(plain, other) for other in others] == [True] * 4
+    assert [same_bits(plain, other) for other in others] == [True] * len(others)
 
 
 @pytest.mark.hopper
