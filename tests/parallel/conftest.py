@@ -15,9 +15,9 @@ def no_empty_constant_enters_a_sharded_program(monkeypatch):
     """JAX 0.11's partitioner crashes on one, and other versions would not show it."""
     compile_program = Programs._compile
 
-    def checked(programs, lowered, description):
+    def checked(programs, lowered, description, *args):
         outside, sharded, _ = lowered.as_text().partition("sdy.manual_computation")
         assert not (sharded and "dense<>" in outside), description
-        return compile_program(programs, lowered, description)
+        return compile_program(programs, lowered, description, *args)
 
     monkeypatch.setattr(Programs, "_compile", checked)
