@@ -44,7 +44,7 @@ def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
     spent, idle, calls = defaultdict[str, float](float), defaultdict[str, float](float), Counter[str]()
     previous = ""
     for (_, free_from, _), (start, end, name) in itertools.pairwise(kernels):
-        label = kind = re.sub(r"mosaic_gpu_|(_kernel)+|_\d+$", "", name)
+        label = kind = re.sub(r"_mosaic_gpu_kernel|_\d+$", "", name)
         if kind == "linear":
             label = f"linear after {previous}"
         spent[label] += end - free_from
