@@ -133,7 +133,8 @@ def test_quantising_on_load_or_on_update_equals_converting(tiny_model, tmp_path,
 
 def test_weights_stay_in_8_bits(tiny_model):
     def weight_bytes(**options):
-        return sum(x.nbytes for x in small_llm(tiny_model, **options)._core.runner.weights.arrays.values())
+        llm = small_llm(tiny_model, backend="portable", **options)  # Hopper's pads rows this short
+        return sum(x.nbytes for x in llm._core.runner.weights.arrays.values())
 
     linear = sum(x.size for name, x in open_checkpoint(tiny_model).tensors().items() if "_proj" in name)
     for kind in ("int8", "fp8"):

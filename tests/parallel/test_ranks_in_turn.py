@@ -15,8 +15,9 @@ from jaxinfer.models.parts import Part
 from pallas_kernels.backend import SEGMENT
 from pallas_kernels.context import CONTEXT_AXIS, SplitContext, WholeContext
 from pallas_kernels.hopper import Hopper
+from pallas_kernels.options import compiler_options
 from pallas_kernels.portable import Portable
-from tests.pallas_kernels.harness import jit, lay_out, normal, rope_rows, same_bits
+from tests.pallas_kernels.harness import lay_out, normal, rope_rows, same_bits
 
 SHAPE = {"model_type": "qwen2", "vocab_size": 256, "hidden_size": 512, "intermediate_size": 1024}
 SHAPE |= {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
@@ -75,7 +76,11 @@ def outputs(backend, config, shards, ranks):
     kind = backend.cache_type(3 * PAGES, PAGE, heads, build.dtype)
     cache = jnp.zeros((ranks, shards, *kind.shape), kind.dtype)
 
-    @jit
+    # XLA would point an in-place kernel at its slice of `sequential_vmap`'s result, and lose the rows that
+    # the kernel leaves alone.
+    options = compiler_options(jax.default_backend()) | {"xla_gpu_enable_dynamic_slice_fusion": False}
+
+    @partial(jax.jit, compiler_options=options)
     def step(weights, cache, table, x, rope, slots, spans):
         def on_a_device(weights, cache):
             plans = {0: context.plan(spans, len(x), heads, decode_only=len(x) == 8)}
