@@ -56,7 +56,9 @@ def check_bfloat16(llm, model, prompt):
     assert our_error <= 1.5 * their_error
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape", [s if s == "llama 3, tied" else pytest.param(s, marks=EXHAUSTIVE_ON_A_CPU) for s in SHAPES]
+)
 @pytest.mark.parametrize(
     ("dtype", "check"),
     [("float32", check_float32), pytest.param("bfloat16", check_bfloat16, marks=EXHAUSTIVE_ON_A_CPU)],

@@ -87,7 +87,10 @@ def test_prefill_gives_what_decode_gave(base):
 @BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 @pytest.mark.parametrize(
     ("block_size", "max_model_len"),
-    [(8, 1100), (128, 1035), *(pytest.param(n, 2048, marks=EXHAUSTIVE_ON_A_CPU) for n in (32, 64))],
+    [
+        (8, 1100),
+        *(pytest.param(*sizes, marks=EXHAUSTIVE_ON_A_CPU) for sizes in [(32, 2048), (64, 2048), (128, 1035)]),
+    ],
 )
 def test_block_size_pool_and_max_model_len(base, block_size, max_model_len):
     base.check(base.engine(block_size=block_size, max_model_len=max_model_len, **FEW_BUCKETS))

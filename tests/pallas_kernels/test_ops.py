@@ -172,7 +172,7 @@ HEADS = [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64), 
 def attention_cases():
     """float32 shows every last bit. On the portable backend, bfloat16 only rounds them away."""
     for setting, heads in itertools.product(SETTINGS, HEADS):
-        always = {"portable-bfloat16": [], "portable-float32": HEADS[::2]}.get(setting.id, HEADS)
+        always = {"portable-bfloat16": [], "portable-float32": HEADS[::4]}.get(setting.id, HEADS)
         marks = [*setting.marks, *[pytest.mark.exhaustive] * (heads not in always)]
         yield pytest.param(*setting.values, heads, id=f"{setting.id}-{heads}", marks=marks)
 

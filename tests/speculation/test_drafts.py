@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.helpers import generate, params, random_ids
+from tests.marks import EXHAUSTIVE_ON_A_CPU
 from tests.speculation.heads import HIDDEN, TAPS, VOCAB, as_speculators, eagle1, eagle3, save_head
 from tests.speculation.observing import count_accepted, drafts_of, observed, tokens_of
 from tests.speculation.reference import Reference
@@ -84,7 +85,7 @@ def test_eagle_agrees_with_transformers_layers_in_float32(
     assert error < TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("method", HEADS)
+@pytest.mark.parametrize("method", ["eagle", pytest.param("eagle3", marks=EXHAUSTIVE_ON_A_CPU)])
 def test_eagle_agrees_with_transformers_layers_in_bfloat16(tiny_model, subject_for, method):
     assert eagle_error(subject_for(method).llm, Reference(tiny_model, *HEADS[method])) < TOLERANCE["bfloat16"]
 
