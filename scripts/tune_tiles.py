@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import time
+from collections.abc import Container
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ from pallas_kernels.quantize import Quantized
 
 ROWS = (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
 DTYPES = ("bfloat16", "int8", "float8_e4m3fn")
-HEAD_ROWS = (8, 16, 32, 64, 128, 256, 1024)
+HEAD_ROWS = (8, 16, 32, 64, 128, 192, 256, 1024)
+BORROWERS = (16, 32, 64)  # without entries of their own, these rows get the one for 8
 UNCACHEABLE_BYTES = 2**28  # calls cycle through this many bytes of weights, so that L2 holds none
 
 
@@ -45,14 +47,23 @@ def problems(config: ModelConfig, rows: int, dtype: str) -> list[Problem]:
     ]
 
 
-def shortlist(problem: Problem, sms: int, count: int) -> list[Tiles]:
+def tallest_served(problem: Problem, tuned: Container[str]) -> Problem:
+    """An entry must leave shared memory for the inputs of all the rows that borrow it."""
+    borrowers = [dataclasses.replace(problem, rows=rows) for rows in BORROWERS if problem.rows == 8]
+    return [problem, *(borrower for borrower in borrowers if borrower.name not in tuned)][-1]
+
+
+def shortlist(problem: Problem, tuned: Container[str], sms: int, count: int) -> list[Tiles]:
     """The estimate is rough, so each tile shape gets at most a few of the places."""
-    ranked = sorted(candidates(problem), key=lambda tiles: estimated_cycles(problem, tiles, sms))
+    legal = candidates(tallest_served(problem, tuned))
+    ranked = sorted(legal, key=lambda tiles: estimated_cycles(problem, tiles, sms))
     shapes = [(tiles.m, tiles.n) for tiles in ranked]
     return [t for i, t in enumerate(ranked) if shapes[:i].count(shapes[i]) < max(3, count // 3)][:count]
 
 
-def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tuple[float, Tiles]]]:
+def tune(
+    gpu_turn: Any, tuned: Container[str], count: int, problem: Problem
+) -> tuple[Problem, list[tuple[float, Tiles]]]:
     """Microseconds for each tiling, fastest first."""
     sms, weight_bytes = jax.devices()[0].core_count, problem.itemsize * sum(problem.widths) * problem.depth
     copies = -(-UNCACHEABLE_BYTES // weight_bytes)
@@ -88,7 +99,7 @@ def tune(gpu_turn: Any, count: int, problem: Problem) -> tuple[Problem, list[tup
         lowered = jax.jit(many).lower(*inputs(lambda shape: jax.ShapeDtypeStruct(shape, problem.dtype)))
         return lowered.compile(compiler_options("gpu"))
 
-    programs = {tiles: compiled(tiles) for tiles in shortlist(problem, sms, count)}
+    programs = {tiles: compiled(tiles) for tiles in shortlist(problem, tuned, sms, count)}
 
     @partial(jax.jit, static_argnums=1)
     def noise(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
@@ -135,8 +146,8 @@ def main() -> None:
         problem for rows in args.rows for dtype in args.dtypes for problem in problems(config, rows, dtype)
     )
     with context.Manager() as manager, context.Pool(min(12, os.cpu_count() or 1)) as pool:
-        gpu_turn = manager.Lock()
-        for problem, timings in pool.imap_unordered(partial(tune, gpu_turn, args.candidates), work):
+        job = partial(tune, manager.Lock(), set(table), args.candidates)
+        for problem, timings in pool.imap_unordered(job, work):
             print(
                 problem.name,
                 *(f"{us:.1f} us {dataclasses.astuple(t)}" for us, t in timings),

@@ -19,6 +19,7 @@ from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
+from scripts import tune_tiles
 from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, rope_rows, same_bits
 
 
@@ -58,12 +59,28 @@ def kernels_lowered(function, *args):
     return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
 
 
-def test_every_table_entry_is_a_legal_tiling():
+def fits(problem, tiles):
+    deepest = {replace(legal, stages=0): legal.stages for legal in candidates(problem)}
+    return 3 <= tiles.stages <= deepest.get(replace(tiles, stages=0), 0)
+
+
+def test_every_table_entry_is_legal_for_its_own_rows_and_those_that_borrow_it():
     entries = list(table_entries())
     assert entries
     for problem, tiles in entries:
-        deepest = {replace(legal, stages=0): legal.stages for legal in candidates(problem)}
-        assert 3 <= tiles.stages <= deepest[replace(tiles, stages=0)], problem.name
+        assert fits(problem, tiles), problem.name
+        for other in (replace(problem, rows=rows) for rows in tune_tiles.ROWS):
+            assert fits(other, tiles_for(other, 132)), other.name
+
+
+@pytest.mark.parametrize(("tuned_rows", "tallest"), [((), 64), ((16,), 64), ((64,), 32), ((16, 32, 64), 8)])
+def test_the_tuner_sizes_an_entry_for_the_rows_that_will_borrow_it(tuned_rows, tallest):
+    problem = Problem(8, (4096,), 14336, dtype="int8")
+    tuned = {replace(problem, rows=rows).name for rows in tuned_rows}
+    tilings = tune_tiles.shortlist(problem, tuned, 132, 15)
+    assert len(tilings) > 5
+    assert set(tilings) <= set(candidates(replace(problem, rows=tallest)))
+    assert all(fits(problem, tiles) for tiles in tilings)
 
 
 @pytest.mark.parametrize(
