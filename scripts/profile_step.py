@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
 import jax
 from workloads import CONFIG, benchmark_llm, prompt, seconds
@@ -17,12 +16,12 @@ DECODE_STEPS = 12
 Kernel = tuple[float, float, str]  # its start and end in microseconds, and its name
 
 
-def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, **sampling: Any) -> list[Kernel]:
+def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, temperature: float) -> list[Kernel]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            seconds(llm, prompts, [new_tokens] * len(prompts), **sampling)
+            seconds(llm, prompts, [new_tokens] * len(prompts), temperature=temperature)
         data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     kernels = (
         (event.start_ns / 1e3, event.end_ns / 1e3, event.name)
@@ -58,14 +57,11 @@ def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
         print(f"{label[:47]:48}{calls[label] / steps:7.1f}{each}{spent[label] / steps:11.0f}")
 
 
-def profile(llm: LLM, batch: int, context: int, prefill: bool = True, **sampling: Any) -> None:
+def profile(llm: LLM, batch: int, context: int, temperature: float) -> None:
     prompts = [prompt(context) for _ in range(batch)]
-    if prefill:
-        print_table(f"prefill, {batch} x {context}", trace(llm, prompts, 1), 1)
-    else:
-        seconds(llm, prompts, [1] * batch)
+    print_table(f"prefill, {batch} x {context}", trace(llm, prompts, 1, temperature), 1)
     # The prompts are cached now, so all requests start decoding within a few steps.
-    kernels = trace(llm, prompts, DECODE_STEPS + 8, **sampling)
+    kernels = trace(llm, prompts, DECODE_STEPS + 8, temperature)
     layer_ends = [i for i, (*_, name) in enumerate(kernels) if "swiglu" in name]
     step_ends = layer_ends[:: CONFIG.num_layers]
     steady = kernels[step_ends[-DECODE_STEPS - 4] : step_ends[-4] + 1]
@@ -76,12 +72,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", metavar="REQUESTSxTOKENS", help="such as 16x1024")
     parser.add_argument("--quantization", choices=["int8", "fp8"])
+    parser.add_argument("--temperature", type=float, default=0.0)
     args = parser.parse_args()
     workloads = [workload.split("x") for workload in args.workloads]
     llm = benchmark_llm(None, quantization=args.quantization)
     llm.warm_up()
     for batch, context in workloads:
-        profile(llm, int(batch), int(context))
+        profile(llm, int(batch), int(context), args.temperature)
 
 
 if __name__ == "__main__":
