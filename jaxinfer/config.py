@@ -42,6 +42,7 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = _option(int, None, "pages in the KV pool, on any device", low=1)
     gpu_memory_utilization: float = _option(float, 0.92, "this engine's share of the GPU's memory")
     enable_prefix_caching: bool = _option(bool, True, "reuse the KV of prefixes seen before")
+    disable_cascade_attn: bool = _option(bool, False, "read a shared prefix once for each request")
     max_logprobs: int = _option(int, 20, "the most logprobs a request may ask for", low=0, unlimited=True)
     logprobs_mode: str = _option(
         str,
@@ -99,7 +100,6 @@ NO_OPS = (
     "compilation_config",
     "cpu_offload_gb",
     "disable_async_output_proc",
-    "disable_cascade_attn",
     "disable_custom_all_reduce",
     "disable_log_stats",
     "distributed_executor_backend",

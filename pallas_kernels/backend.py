@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.quantize import Quantizer, Rows
@@ -16,6 +17,7 @@ from pallas_kernels.spans import KeyRanges, Spans
 
 SEGMENT = 512  # keys that share one online softmax; segments are folded first to last
 EMPTY = -1e30  # the maximum of no scores
+SKIP_PADDING_FROM = 512  # from this many rows, a matmul does no work for padding
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,29 @@ class State(NamedTuple):
     total: jax.Array  # the sum of weights
 
 
+class SharedRun(NamedTuple):
+    """One-token rows whose keys from `first` up to `end` are in the same pages."""
+
+    rows: list[int]
+    first: int
+    end: int
+
+
+class SharedWork(Protocol):
+    """How a backend reads some runs once for all their rows."""
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """Flat int32, for `plan_attention`. Its size depends on the step's bucket alone."""
+
+    def keys_saved(self, lowest: np.ndarray) -> int:
+        """How many are not read again, given the first key that each row sees."""
+
+
 class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
+    shared_block: ClassVar[int | None]  # rows can share reads of whole blocks of this many keys
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         """Whether layers with such an MLP should be compiled with `early_start`. It changes no bit."""
@@ -83,20 +105,17 @@ class Backend(Protocol):
     ) -> jax.Array:
         """The projections of `x`, side by side. `x` is quantised if and only if the weights are."""
 
+    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
+        """`onto` plus the rounded projection. From `SKIP_PADDING_FROM` rows, no live row means no change."""
+
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array: ...
 
-    def add_rms_norm(
-        self,
-        x: jax.Array,
-        residual: jax.Array | None,
-        weight: jax.Array,
-        eps: float,
-        live: jax.Array,
-        quantizer: Quantizer | None = None,
-    ) -> tuple[Any, jax.Array]:
-        """The norm of `x + residual`, rounded and then perhaps quantised, and that sum."""
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+    ) -> Any:
+        """Rounded, and then perhaps quantised."""
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, which must start as zeros."""
@@ -106,10 +125,21 @@ class Backend(Protocol):
     ) -> tuple[jax.Array, jax.Array]:
         """The queries, laid out for the ops below, and the cache with each row's K and V in its slot."""
 
+    def plan_sharing(
+        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+    ) -> SharedWork:
+        """On the host, for up to `rows` one-token rows. None of them will see a key before its `lowest`."""
+
     def plan_attention(
-        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+        self,
+        spans: Spans,
+        rows: int,
+        heads: Heads,
+        max_length: int,
+        decode_only: bool,
+        shared: jax.Array | None = None,
     ) -> Any:
-        """The work list that all layers of a step with such heads share."""
+        """The work list that all layers of a step with such heads share. `shared` changes no bit."""
 
     def attention(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Any, heads: Heads

@@ -23,8 +23,10 @@ class WholeContext:
     def own_slots(self, slots: jax.Array) -> jax.Array:
         return slots
 
-    def plan(self, spans: Spans, rows: int, heads: Heads, decode_only: bool) -> Any:
-        return self.backend.plan_attention(spans, rows, heads, self.max_length, decode_only)
+    def plan(
+        self, spans: Spans, rows: int, heads: Heads, decode_only: bool, shared: jax.Array | None = None
+    ) -> Any:
+        return self.backend.plan_attention(spans, rows, heads, self.max_length, decode_only, shared)
 
     def attend(
         self,
@@ -64,7 +66,10 @@ class SplitContext:
         own = (slots >= 0) & (page % self.ranks == lax.axis_index(CONTEXT_AXIS))
         return jnp.where(own, page // self.ranks * self.page_size + offset, -1)
 
-    def plan(self, spans: Spans, rows: int, heads: Heads, decode_only: bool) -> SplitPlan:
+    def plan(
+        self, spans: Spans, rows: int, heads: Heads, decode_only: bool, shared: jax.Array | None = None
+    ) -> SplitPlan:
+        assert shared is None, "ranks read every row's keys apart"
         if decode_only:
             return SplitPlan(spans, None, None)
         span, offset = spans.locate(rows)

@@ -30,5 +30,9 @@ def compiler_options(platform: str, early_start: bool = False) -> dict[str, Any]
         "xla_gpu_autotune_level": 0,
         "xla_gpu_enable_triton_gemm": False,
         "xla_gpu_enable_fast_min_max": False,
+        # It would point a kernel that works in place at a slice of another buffer, and lose the rest.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # A full KV pool looks like a shortage of memory, which XLA would answer by planning each layer anew.
+        "xla_disable_hlo_passes": "rematerialization",
         "xla_gpu_enable_pdl": False,  # XLA's own kernels still wait their turn
     }

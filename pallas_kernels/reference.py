@@ -46,12 +46,13 @@ def swiglu(x: Rows, gate: Projection, up: Projection, out_dtype: DTypeLike) -> j
     return (jax.nn.silu(linear(x, [gate], jnp.float32)) * linear(x, [up], jnp.float32)).astype(out_dtype)
 
 
-def add_rms_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, eps: float
-) -> tuple[jax.Array, jax.Array]:
-    total = x + residual
-    wide = total.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype), total
+def add_linear(onto: jax.Array, x: Rows, projection: Projection) -> jax.Array:
+    return onto + linear(x, [projection], onto.dtype)
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
 
 
 def attention(qkv: jax.Array, rope: jax.Array, heads: Heads) -> jax.Array:

@@ -4,7 +4,7 @@ import argparse
 import time
 from functools import partial
 
-from standard import best_ms, prefill_and_decode, prompt, report, report_distinct_answers, report_speed
+from standard import add_workload_flags, best_ms, prefill_and_decode, prompt, report, report_workloads
 from workloads import as_engine, benchmark_llm
 
 from jaxinfer import LLM
@@ -27,15 +27,14 @@ def features(llm: LLM, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="default: Llama-3.1-8B's shape, with random weights")
-    parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
+    parser.add_argument("--model", help="a real model, in place of a shape")
+    add_workload_flags(parser)
     parser.add_argument("--features", action="store_true", help="also time sampling options and scoring")
     parser.add_argument("--quantization", choices=["int8", "fp8"])
     args = parser.parse_args()
-    llm = benchmark_llm(args.model, quantization=args.quantization)
+    llm = benchmark_llm(args.model, args.shape, quantization=args.quantization)
     llm.warm_up()
-    report_speed(as_engine(llm), args.repeats)
-    report_distinct_answers(as_engine(llm))
+    report_workloads(as_engine(llm), args)
     if args.features:
         features(llm, args.repeats)
 

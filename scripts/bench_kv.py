@@ -8,7 +8,8 @@ from functools import partial
 
 import jax
 import numpy as np
-from workloads import SHAPE, prompt, seconds
+from standard import DEFAULT_SHAPE, SHAPES
+from workloads import prompt, seconds
 
 from jaxinfer import LLM
 from jaxinfer.kv_bundle import BLOCK, bits_of
@@ -27,7 +28,9 @@ def send_to_device(kv: np.ndarray, threads: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SHAPE, help="a folder with a config.json; the weights are random")
+    parser.add_argument(
+        "--model", default=SHAPES[DEFAULT_SHAPE], help="a folder with a config.json; the weights are random"
+    )
     parser.add_argument("--tokens", type=int, default=32768)
     args = parser.parse_args()
     llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, max_model_len=args.tokens + 1)

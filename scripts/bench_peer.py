@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from standard import SHAPE, Engine, report_distinct_answers, report_speed, save_tokenizer, seconds
+from standard import SHAPES, Engine, add_workload_flags, report_workloads, save_tokenizer, seconds
 
 
 def start(config: dict[str, Any], **options: Any) -> tuple[Any, Engine]:
@@ -17,7 +17,8 @@ def start(config: dict[str, Any], **options: Any) -> tuple[Any, Engine]:
     from minisgl.llm import LLM
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForCausalLM"]}))
+        architecture = config["model_type"].capitalize() + "ForCausalLM"
+        Path(folder, "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
         # Without a chat template, the peer asks the hub for one.
         save_tokenizer(folder, config["vocab_size"], chat_template="{{ messages }}")
         llm = LLM(
@@ -61,12 +62,11 @@ def scale_weights(llm: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
+    add_workload_flags(parser)
     args = parser.parse_args()
-    llm, engine = start(json.loads((SHAPE / "config.json").read_bytes()))
+    llm, engine = start(json.loads((SHAPES[args.shape] / "config.json").read_bytes()))
     scale_weights(llm)
-    report_speed(engine, args.repeats)
-    report_distinct_answers(engine)
+    report_workloads(engine, args)
     llm.shutdown()
 
 

@@ -3,36 +3,18 @@
 import argparse
 import itertools
 import re
-import tempfile
 from collections import Counter, defaultdict
-from pathlib import Path
+from functools import partial
 
-import jax
-from workloads import CONFIG, benchmark_llm, prompt, seconds
+from gpu_trace import Kernel, trace
+from standard import AGENTS, ROLLOUTS, SHAPES, add_shape_flag, with_cached_prefixes
+from workloads import as_engine, benchmark_llm, prompt, seconds
 
 from jaxinfer import LLM
+from jaxinfer.checkpoint import open_checkpoint
 
 DECODE_STEPS = 12
-Kernel = tuple[float, float, str]  # its start and end in microseconds, and its name
-
-
-def trace(llm: LLM, prompts: list[list[int]], new_tokens: int, temperature: float) -> list[Kernel]:
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            seconds(llm, prompts, [new_tokens] * len(prompts), temperature=temperature)
-        data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    kernels = (
-        (event.start_ns / 1e3, event.end_ns / 1e3, event.name)
-        for plane in data.planes
-        if "GPU" in plane.name
-        for line in plane.lines
-        if line.name.startswith("Stream")
-        for event in line.events
-        if not event.name.startswith("Memcpy") or "D2D" in event.name
-    )
-    return sorted(kernels, key=lambda kernel: kernel[1])
+SHARING = {"rollouts": (ROLLOUTS, 128), "agents": (AGENTS, 64)}  # with the tokens generated when half done
 
 
 def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
@@ -57,28 +39,37 @@ def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
         print(f"{label[:47]:48}{calls[label] / steps:7.1f}{each}{spent[label] / steps:11.0f}")
 
 
-def profile(llm: LLM, batch: int, context: int, temperature: float) -> None:
-    prompts = [prompt(context) for _ in range(batch)]
-    print_table(f"prefill, {batch} x {context}", trace(llm, prompts, 1, temperature), 1)
+def profile(llm: LLM, layers: int, workload: str, temperature: float) -> None:
+    if workload in SHARING:
+        (groups, size, shared, own), generated = SHARING[workload]
+        prompts = with_cached_prefixes(as_engine(llm), groups, size, shared, own + generated)
+    else:
+        batch, context = map(int, workload.split("x"))
+        prompts = [prompt(context) for _ in range(batch)]
+
+    def generate(new_tokens: int) -> list[Kernel]:
+        return trace(partial(seconds, llm, prompts, [new_tokens] * len(prompts), temperature=temperature))
+
+    print_table(f"prefill, {workload}", generate(1), 1)
     # The prompts are cached now, so all requests start decoding within a few steps.
-    kernels = trace(llm, prompts, DECODE_STEPS + 8, temperature)
+    kernels = generate(DECODE_STEPS + 8)
     layer_ends = [i for i, (*_, name) in enumerate(kernels) if "swiglu" in name]
-    step_ends = layer_ends[:: CONFIG.num_layers]
+    step_ends = layer_ends[::layers]
     steady = kernels[step_ends[-DECODE_STEPS - 4] : step_ends[-4] + 1]
-    print_table(f"decode step, {batch} x {context}", steady, DECODE_STEPS)
+    print_table(f"decode step, {workload}", steady, DECODE_STEPS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", metavar="REQUESTSxTOKENS", help="such as 16x1024")
+    parser.add_argument("workloads", nargs="+", help="rollouts, agents, or requests x tokens, as in 16x1024")
+    add_shape_flag(parser)
     parser.add_argument("--quantization", choices=["int8", "fp8"])
     parser.add_argument("--temperature", type=float, default=0.0)
     args = parser.parse_args()
-    workloads = [workload.split("x") for workload in args.workloads]
-    llm = benchmark_llm(None, quantization=args.quantization)
+    llm = benchmark_llm(None, args.shape, quantization=args.quantization)
     llm.warm_up()
-    for batch, context in workloads:
-        profile(llm, int(batch), int(context), args.temperature)
+    for workload in args.workloads:
+        profile(llm, open_checkpoint(SHAPES[args.shape]).config.num_layers, workload, args.temperature)
 
 
 if __name__ == "__main__":

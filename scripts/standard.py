@@ -1,18 +1,22 @@
 """The standard workloads, for any engine. This imports none, so that each has the GPU to itself."""
 
+import argparse
 import json
 import random
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
-SHAPE = Path(__file__).with_name("llama-3.1-8b")
+SHAPES = {config.parent.name: config.parent for config in Path(__file__).parent.rglob("config.json")}
+DEFAULT_SHAPE = "llama-3.1-8b"
 DECODE_STEPS = 256
 BATCHES = [(1, 1024), (16, 1024), (64, 1024), (256, 1024), (1, 32768)]
+# Groups, the requests of each, the tokens that they share, and those that each adds.
+ROLLOUTS, AGENTS = (16, 16, 2048, 8), (1, 64, 16384, 200)
 BATCH_SIZES = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256]
 _rng = random.Random(0)
 
@@ -22,8 +26,17 @@ class Engine(NamedTuple):
     generate: Callable[[Sequence[list[int]], list[Any]], list[list[int]]]  # prompts and params to output ids
 
 
+def add_shape_flag(parser: argparse.ArgumentParser) -> None:
+    models = sorted(name for name in SHAPES if not name.startswith("eagle"))
+    parser.add_argument(
+        "--shape", choices=models, default=DEFAULT_SHAPE, help="of the model with random weights"
+    )
+
+
 def save_tokenizer(folder: str, vocab_size: int, **options: Any) -> None:
     """One word for each id. With a tokenizer, detokenising is timed too."""
+    from transformers import PreTrainedTokenizerFast  # takes seconds
+
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(vocab_size)}, unk_token="t0"))
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t128001", **options).save_pretrained(folder)
 
@@ -64,19 +77,47 @@ def prefill_and_decode(
     return {"prefill_ms": prefill, "decode_step_ms": (whole - prefill) / DECODE_STEPS}
 
 
-def report_speed(engine: Engine, repeats: int) -> None:
-    for batch, context in BATCHES:
-        report(f"{batch} x {context}", **prefill_and_decode(engine, repeats, batch, context))
-
+def mixed(engine: Engine) -> dict[str, float]:
     sizes = random.Random(1)
     prompts = [prompt(sizes.randint(100, 1024)) for _ in range(256)]
     lengths = [sizes.randint(100, 1024) for _ in range(256)]
-    report("mixed", output_tokens_per_s=sum(lengths) / seconds(engine, prompts, lengths, temperature=0.6))
+    return {"output_tokens_per_s": sum(lengths) / seconds(engine, prompts, lengths, temperature=0.6)}
 
-    prefix = prompt(16384)
-    seconds(engine, [prefix], [1])
-    prompts = [prefix + prompt(16384) for _ in range(4)]
-    report("shared prefix", requests_per_s=4 / seconds(engine, prompts, [50] * 4))
+
+def with_cached_prefixes(engine: Engine, groups: int, size: int, shared: int, own: int) -> list[list[int]]:
+    """Groups of prompts. The engine has seen what each group shares."""
+    prefixes = [prompt(shared) for _ in range(groups)]
+    seconds(engine, prefixes, [1] * groups)
+    return [prefix + prompt(own) for prefix in prefixes for _ in range(size)]
+
+
+def sharing(engine: Engine, *sizes: int, length: int) -> dict[str, float]:
+    prompts = with_cached_prefixes(engine, *sizes)
+    lengths = [length] * len(prompts)
+    return {"output_tokens_per_s": sum(lengths) / seconds(engine, prompts, lengths, temperature=1.0)}
+
+
+WORKLOADS: dict[str, Callable[[Engine, int], dict[str, float]]] = {
+    **{f"{n}x{context}": partial(prefill_and_decode, batch=n, context=context) for n, context in BATCHES},
+    "mixed": lambda engine, _: mixed(engine),
+    "rollouts": lambda engine, _: sharing(engine, *ROLLOUTS, length=256),
+    "agents": lambda engine, _: sharing(engine, *AGENTS, length=128),
+}
+
+
+def add_workload_flags(parser: argparse.ArgumentParser) -> None:
+    add_shape_flag(parser)
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, help="default: all, and the distinct answers"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="a batch's figure is the best of this many")
+
+
+def report_workloads(engine: Engine, args: argparse.Namespace) -> None:
+    for name in args.workloads or WORKLOADS:
+        report(name, **WORKLOADS[name](engine, args.repeats))
+    if not args.workloads:
+        report_distinct_answers(engine)
 
 
 def report_distinct_answers(engine: Engine) -> None:

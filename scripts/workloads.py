@@ -5,23 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import standard
-from standard import SHAPE, Engine, prompt, save_tokenizer
+from standard import DEFAULT_SHAPE, SHAPES, Engine, prompt, save_tokenizer
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.checkpoint import open_checkpoint
 
-__all__ = ["CONFIG", "SHAPE", "as_engine", "benchmark_llm", "prompt", "seconds"]
-
-CONFIG = open_checkpoint(SHAPE).config
+__all__ = ["as_engine", "benchmark_llm", "prompt", "seconds"]
 
 
-def benchmark_llm(model: str | None, **options: Any) -> LLM:
-    """That model or, by default, the benchmark's shape with random weights."""
+def benchmark_llm(model: str | None, shape: str = DEFAULT_SHAPE, **options: Any) -> LLM:
+    """That model or, without one, that shape with random weights."""
     if model:
         return LLM(model, **options)
     with tempfile.TemporaryDirectory() as folder:
-        save_tokenizer(folder, CONFIG.vocab_size)
-        return LLM(SHAPE, load_format="dummy", tokenizer=folder, **options)
+        save_tokenizer(folder, open_checkpoint(SHAPES[shape]).config.vocab_size)
+        return LLM(SHAPES[shape], load_format="dummy", tokenizer=folder, **options)
 
 
 def as_engine(llm: LLM) -> Engine:

@@ -9,6 +9,7 @@ class Stats:
     steps: int = 0
     computed_tokens: int = 0  # positions that went through the model, recomputed ones included
     cached_tokens: int = 0  # prompt positions that the prefix cache supplied
+    shared_key_reads: int = 0  # keys that a layer did not read again, since rows read their prefix together
     generated_tokens: int = 0
     preemptions: int = 0
     drafts: int = 0  # times that a request got at least one drafted token

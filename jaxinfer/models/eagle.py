@@ -17,7 +17,7 @@ def _norm(config: EagleConfig, build: Build, wanted: bool = True, width: int | N
 
 
 def _normed(norm: RMSNorm | None, x: jax.Array, live: jax.Array) -> jax.Array:
-    return norm(x, None, live)[0] if norm else x
+    return norm(x, live) if norm else x
 
 
 class EagleLayer(nnx.Module):
@@ -79,10 +79,11 @@ class EagleHead(nnx.Module):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """What `logits` takes, the states for the next draft, and the cache."""
         layer, (x, residual) = self.layers[0], self._enter(embedded, states, step.live)
-        x, cache = layer.self_attn(x, cache, page_table, step)
-        x, residual = layer.post_attention_layernorm(x, residual, step.live, feeds=layer.mlp.gate_proj)
-        x = layer.mlp(x, step.live)
-        hidden, total = self.norm(x, residual, step.live) if self.norm else (x + residual,) * 2
+        attended, cache = layer.self_attn(x, cache, page_table, step)
+        total = layer.self_attn.o_proj.add_to(residual, attended, step.live)
+        normed = layer.post_attention_layernorm(total, step.live, feeds=layer.mlp.gate_proj)
+        total = layer.mlp.add_to(total, normed, step.live)
+        hidden = _normed(self.norm, total, step.live)
         return hidden, hidden if self.config.norm_output else total, cache
 
     def logits(self, hidden: jax.Array, model_head: Vocabulary, live: jax.Array) -> jax.Array:

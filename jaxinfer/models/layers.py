@@ -87,6 +87,12 @@ class Linear(nnx.Module):
     def __call__(self, x: Rows, live: jax.Array, out_dtype: DTypeLike | None = None) -> jax.Array:
         return self.build.gather(side_by_side([self], x, live, out_dtype), self.width)
 
+    def add_to(self, hidden: jax.Array, x: Rows, live: jax.Array) -> jax.Array:
+        """`hidden + self(x)`, as `Backend.add_linear` makes it."""
+        if self.build.shards > 1:
+            return jnp.where(live > 0, hidden + self(x, live), hidden)
+        return self.build.backend.add_linear(hidden, self.operand(x, live), self.projection, live)
+
 
 def side_by_side(
     linears: Sequence[Linear], x: Rows, live: jax.Array, out_dtype: DTypeLike | None = None
@@ -123,9 +129,6 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(width, build.dtype))
         self.backend, self.eps = build.backend, eps
 
-    def __call__(
-        self, x: jax.Array, residual: jax.Array | None, live: jax.Array, feeds: Linear | None = None
-    ) -> tuple[Any, jax.Array]:
-        """The norm of `x + residual`, ready for the layer that it feeds, and that sum."""
-        quantizer = feeds.quantizer if feeds else None
-        return self.backend.add_rms_norm(x, residual, self.weight[...], self.eps, live, quantizer)
+    def __call__(self, x: jax.Array, live: jax.Array, feeds: Linear | None = None) -> Any:
+        """The norm of `x`, ready for the layer that it feeds."""
+        return self.backend.rms_norm(x, self.weight[...], self.eps, live, feeds.quantizer if feeds else None)

@@ -56,11 +56,12 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Rows, cache: jax.Array, page_table: jax.Array, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
+        """What `o_proj` takes, and the cache."""
         heads, qkv = self.heads, self._by_head([self.q_proj, self.k_proj, self.v_proj], x, step.live)
         projected = Projected(qkv, step.rope, _head_norm(self.q_norm), _head_norm(self.k_norm))
         plan = step.plans[heads.window or 0]
         out, cache = self.build.context.attend(projected, step.slots, cache, page_table, plan, heads)
-        return self.o_proj(self.build.gather(out.reshape(len(out), -1), self.width), step.live), cache
+        return self.build.gather(out.reshape(len(out), -1), self.width), cache
 
 
 class MLP(nnx.Module):
@@ -70,12 +71,12 @@ class MLP(nnx.Module):
         self.up_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
         self.down_proj = Linear(shape[::-1], build, layer.down, config.mlp_bias)
 
-    def __call__(self, x: Rows, live: jax.Array) -> jax.Array:
+    def add_to(self, hidden: jax.Array, x: Rows, live: jax.Array) -> jax.Array:
         gate, build = self.gate_proj, self.gate_proj.build
         wide = build.backend.swiglu(
             gate.operand(x, live), gate.projection, self.up_proj.projection, live, build.dtype
         )
-        return self.down_proj(build.gather(wide, gate.width), live)
+        return self.down_proj.add_to(hidden, build.gather(wide, gate.width), live)
 
 
 class DecoderLayer(nnx.Module):
@@ -85,14 +86,15 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, build)
         self.mlp = MLP(config, layer, build)
 
-    def __call__(
-        self, x: jax.Array, residual: jax.Array, cache: jax.Array, page_table: jax.Array, step: StepContext
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """The hidden state is `x + residual`. The next norm adds them, which saves a pass over memory.
+    def attend(
+        self, hidden: jax.Array, cache: jax.Array, page_table: jax.Array, step: StepContext
+    ) -> tuple[jax.Array, jax.Array]:
+        """The layer's first part, in which rows meet. Returns what `complete` takes, and the cache."""
+        normed = self.input_layernorm(hidden, step.live, feeds=self.self_attn.q_proj)
+        return self.self_attn(normed, cache, page_table, step)
 
-        Returns those two, the cache, and the hidden state that entered.
-        """
-        normed, entering = self.input_layernorm(x, residual, step.live, feeds=self.self_attn.q_proj)
-        x, cache = self.self_attn(normed, cache, page_table, step)
-        normed, residual = self.post_attention_layernorm(x, entering, step.live, feeds=self.mlp.gate_proj)
-        return self.mlp(normed, step.live), residual, cache, entering
+    def complete(self, hidden: jax.Array, attended: jax.Array, live: jax.Array) -> jax.Array:
+        """The rest, which takes each row alone."""
+        hidden = self.self_attn.o_proj.add_to(hidden, attended, live)
+        normed = self.post_attention_layernorm(hidden, live, feeds=self.mlp.gate_proj)
+        return self.mlp.add_to(hidden, normed, live)

@@ -23,6 +23,7 @@ from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit, token_byt
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
 from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.shared_prefixes import SharedPrefixes
 from pallas_kernels.backend import Backend
 from pallas_kernels.context import Context, SplitContext, WholeContext
 
@@ -84,7 +85,12 @@ def assemble(
         costs = _costs(model, draft_config, layout, on_cpu) if spec.adaptive else None
         rows, requests = layout.decode_buckets[-1], layout.draft_buckets[-1]
         speculation = Speculation(drafts, rows, requests, costs, lags=isinstance(drafter, DraftModel))
-    return Assembly(Runner(programs, model, drafter, sampler, layout, stats), layout, mesh, speculation)
+    prefixes = None
+    if backend.shared_block and layout.limits.ranks == 1 and not options.disable_cascade_attn:
+        prefixes = SharedPrefixes(programs, model, layout, stats, backend.shared_block)
+    return Assembly(
+        Runner(programs, model, drafter, sampler, layout, prefixes, stats), layout, mesh, speculation
+    )
 
 
 def context_for(backend: Backend, layout: Layout) -> Context:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,15 +15,17 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.llama import attention_heads
 from jaxinfer.models.rope import rope_table
-from jaxinfer.runtime.forward import Arrays, Forward, States
+from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
 from jaxinfer.runtime.layout import Layout
 from jaxinfer.runtime.programs import Key, Programs, Run
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.runtime.weights import Weights
+from pallas_kernels.backend import SKIP_PADDING_FROM
 from pallas_kernels.context import CONTEXT_AXIS
 
 FEW_DISPATCHES = 10
+FEW_READ_ROWS = 64  # a large step that reads no more than this runs the end of its last layer for those alone
 
 
 @dataclass
@@ -108,22 +110,37 @@ class Decoder:
         *,
         advance: bool = True,
         taps: Sequence[int] = (),
+        shared: SharedPlans | None = None,
+        read: list[int] | None = None,
     ) -> Pass:
-        """`bucket` is the rows, and whether all of them decode. `taps` are layers whose input is wanted."""
+        """`bucket` is the rows, and whether all of them decode. `taps` are layers whose input is wanted.
+
+        `read` are the rows whose final states are wanted, if not all.
+        """
+        if bucket[1] or bucket[0] < SKIP_PADDING_FROM or len(read or ()) > FEW_READ_ROWS:
+            read = None
         parts, select = self.parts, self.weights.select
         weights = [select(slots) for slots in (parts.embedding_slots, *parts.layer_slots, parts.norm_slots)]
-        args = seats.computed, memory.caches, memory.states, *seats[1:3], weights, memory.rope, batch
-        chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps)
+        args = (
+            seats.computed,
+            memory.caches,
+            memory.states,
+            *seats[1:3],
+            weights,
+            memory.rope,
+            batch,
+            shared or {},
+        )
+        chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps, read=read)
         if self.build.backend.name == "hopper" and bucket[1]:
             # One program costs the host least, and its buffers keep their addresses from step to step.
             # Otherwise XLA would spend longer on updating a CUDA graph than the GPU on running it.
-            key, out = ("step", self.signature, *bucket, advance, *taps), (P(), cache_spec(self.build), P())
             results = run(
-                key,
+                ("step", self.signature, *bucket, bool(shared), advance, *taps),
                 partial(chain, _inline),
                 *args,
                 donate=(0, 1, 2),
-                out=out,
+                out=(P(), cache_spec(self.build), P()),
                 early_start=self._starts_early[bucket[0]],
             )
         else:
@@ -142,16 +159,18 @@ class Decoder:
         weights: Sequence[Arrays],
         rope: jax.Array,
         batch: jax.Array,
+        shared: SharedPlans,
         *,
         bucket: tuple[int, bool],
         advance: bool,
         taps: Sequence[int],
+        read: list[int] | None,
     ) -> tuple[jax.Array, list[jax.Array], tuple[Any, ...]]:
         forward, (embedding, *layers, norm), (rows, decode_only) = self._forward, weights, bucket
-        computed, x, residual, context, targets, fed = run(
-            ("begin", self.signature, *bucket, advance),
+        computed, hidden, context, targets, fed = run(
+            ("begin", self.signature, *bucket, bool(shared), advance),
             partial(forward.begin, rows=rows, decode_only=decode_only, advance=advance),
-            *(computed, tokens, pages, embedding, rope, batch),
+            *(computed, tokens, pages, embedding, rope, batch, shared),
             donate=(0,),
         )
 
@@ -161,28 +180,44 @@ class Decoder:
         places = tuple(sorted({tap % depth for tap in taps}))
         for start in range(0, len(layers), depth):
             group = slice(start, start + depth)
-            own_caches, x, residual, entering = run(
-                ("layers", self.signature, *bucket, self._kind_numbers[group], places),
+            last_live = self._no_rows if read is not None and group.stop == len(layers) else context.live
+            own_caches, hidden, attended, entering = run(
+                ("layers", self.signature, *bucket, bool(shared), self._kind_numbers[group], places),
                 partial(forward.layers, kinds=self.config.layers[group], taps=places),
-                *(caches[group], x, residual, layers[group], pages, context),
-                donate=(0, 1, 2),
+                *(caches[group], hidden, layers[group], pages, context, last_live),
+                donate=(0, 1),
                 out=(cache_spec(self.build), P(), P(), P()),
                 early_start=self._starts_early[rows],
             )
             updated += own_caches
             entered |= {start + at: x for at, x in zip(places, entering, strict=True) if start + at in taps}
 
-        args = states, x, residual, norm, context.live, targets
-        states = run(("finish", self.signature, rows), forward.finish, *args, donate=(0,))
+        if read is None:
+            args: tuple[Any, ...] = states, hidden, norm, context.live, targets
+            states = run(("finish", self.signature, rows), forward.finish, *args, donate=(0,))
+        elif read:
+            chosen = self._upload_rows(read, FEW_READ_ROWS)
+            picked = run(("pick", self.signature, rows), pick_rows, (hidden, attended, *targets), chosen)
+            args = states, picked, layers[-1], norm, chosen
+            states = run(
+                ("finish few", self.signature, len(states.seat)), forward.finish_few, *args, donate=(0,)
+            )
         return computed, updated, (states, targets, fed, [entered[tap] for tap in taps])
 
     def logits(
         self, run: Run, memory: Memory, rows: list[int], size: int, width: int
     ) -> tuple[jax.Array, Targets]:
         """For these rows of the last run, padded to `size`."""
-        chosen = self._programs.upload(np.array(rows + [-1] * (size - len(rows)), np.int32))
+        chosen = self._upload_rows(rows, size)
         program = ("head", self.signature, size, width), partial(self._forward.head, width=width)
         return run(*program, memory.states, self.weights.select(self.parts.head_slots), chosen)
+
+    def _upload_rows(self, rows: list[int], size: int) -> jax.Array:
+        return self._programs.upload(np.array(rows + [-1] * (size - len(rows)), np.int32))
+
+    @cached_property
+    def _no_rows(self) -> jax.Array:
+        return self._programs.put(np.zeros((), np.int32))
 
     def _layers_per_program(self, decode_only: bool) -> int:
         """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""

@@ -1,6 +1,6 @@
 """The jitted parts of a step: from who runs, through the layers, to the final hidden states and logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jaxinfer.models.parts import ModelParts
 from jaxinfer.runtime.step_rows import StepRows, Targets, slots_of
 
 Arrays = Sequence[jax.Array]
+SharedPlans = Mapping[int, jax.Array]  # which rows read keys together, for each window, where 0 is none
 
 
 class States(NamedTuple):
@@ -25,14 +26,23 @@ class States(NamedTuple):
     position: jax.Array
 
 
+def pick_rows(arrays: Arrays, rows: jax.Array) -> list[jax.Array]:
+    """Negative rows are padding."""
+    return [array.at[jnp.maximum(rows, 0)].get(mode="clip") for array in arrays]
+
+
 class Forward:
     def __init__(self, config: ModelConfig, build: Build, page_size: int) -> None:
         self.parts = ModelParts(config, build)
         self._config, self._build, self._page_size = config, build, page_size
         self._layer = jax.jit(self._call_layer, static_argnums=0)  # traced once for each kind
 
-    def _call_layer(self, kind: LayerConfig, weights: Arrays, *args: Any) -> tuple[jax.Array, ...]:
-        return self.parts.layers[kind].bind(weights)(*args)
+    def _call_layer(
+        self, kind: LayerConfig, weights: Arrays, hidden: jax.Array, live: jax.Array, *args: Any
+    ) -> tuple[jax.Array, ...]:
+        layer = self.parts.layers[kind].bind(weights)
+        attended, cache = layer.attend(hidden, *args)
+        return layer.complete(hidden, attended, live), attended, cache
 
     def begin(
         self,
@@ -42,12 +52,13 @@ class Forward:
         embedding: Arrays,
         rope: jax.Array,
         batch: jax.Array,
+        shared: SharedPlans,
         *,
         rows: int,
         decode_only: bool,
         advance: bool,
-    ) -> tuple[jax.Array, jax.Array, jax.Array, StepContext, Targets, jax.Array]:
-        """The seats' new lengths, the hidden state's two terms, and the rows' context, targets and tokens."""
+    ) -> tuple[jax.Array, jax.Array, StepContext, Targets, jax.Array]:
+        """The seats' new lengths, the hidden states, and the rows' context, targets and tokens."""
         build, step = self._build, StepRows(batch, computed, rows, decode_only)
         heads = partial(attention_heads, self._config, build.shards)
         context = StepContext(
@@ -57,54 +68,63 @@ class Forward:
                 slots_of(pages, step.seat, step.position, step.real, self._page_size)
             ),
             plans={
-                window or 0: build.context.plan(step.spans, rows, heads(window), decode_only)
+                window or 0: build.context.plan(
+                    step.spans, rows, heads(window), decode_only, shared.get(window or 0)
+                )
                 for window in dict.fromkeys(layer.window for layer in self._config.layers)
             },
         )
         fed = tokens[step.seat, step.position]
-        x = self.parts.embedding.bind(embedding).embed(fed)
+        hidden = self.parts.embedding.bind(embedding).embed(fed)
         if advance:
             computed = computed.at[step.spans.sequence, 0].add(step.spans.count)
-        return computed, x, jnp.zeros_like(x), context, Targets(step.seat, step.position + 1), fed
+        return computed, hidden, context, Targets(step.seat, step.position + 1), fed
 
     def layers(
         self,
         caches: Arrays,
-        x: jax.Array,
-        residual: jax.Array,
+        hidden: jax.Array,
         weights: Sequence[Arrays],
         pages: jax.Array,
         context: StepContext,
+        last_live: jax.Array,
         *,
         kinds: Sequence[LayerConfig],
         taps: Sequence[int],
     ) -> tuple[list[jax.Array], jax.Array, jax.Array, list[jax.Array]]:
-        """Also returns the hidden states that enter the tapped ones among these layers."""
+        """Returns the caches, the hidden states, the last layer's attention, and the tapped layers' inputs.
+
+        The last layer is completed for `last_live` rows. None of them leaves that to `finish_few`.
+        """
         updated, entering = [], []
-        for kind, layer_weights, cache in zip(kinds, weights, caches, strict=True):
-            x, residual, cache, entered = self._layer(kind, layer_weights, x, residual, cache, pages, context)
+        lives = [*[context.live] * (len(kinds) - 1), last_live]
+        for kind, layer_weights, cache, live in zip(kinds, weights, caches, lives, strict=True):
+            entering.append(hidden)
+            hidden, attended, cache = self._layer(kind, layer_weights, hidden, live, cache, pages, context)
             updated.append(cache)
-            entering.append(entered)
-        return updated, x, residual, [entering[tap] for tap in taps]
+        return updated, hidden, attended, [entering[tap] for tap in taps]
 
     def finish(
-        self,
-        states: States,
-        x: jax.Array,
-        residual: jax.Array,
-        norm: Arrays,
-        live: jax.Array,
-        targets: Targets,
+        self, states: States, hidden: jax.Array, norm: Arrays, live: jax.Array, targets: Targets
     ) -> States:
-        hidden, _ = self.parts.norm.bind(norm)(x, residual, live)
-        new = hidden.view(states.hidden.dtype), *targets
+        new = self.parts.norm.bind(norm)(hidden, live).view(states.hidden.dtype), *targets
         return States(
             *(lax.dynamic_update_slice_in_dim(*pair, 0, 0) for pair in zip(states, new, strict=True))
         )
 
+    def finish_few(
+        self, states: States, picked: Arrays, last_layer: Arrays, norm: Arrays, rows: jax.Array
+    ) -> States:
+        """Completes the last layer too, for these rows alone. `picked` is what `pick_rows` gave for them."""
+        (hidden, attended, *targets), live = picked, (rows >= 0).sum()
+        hidden = self.parts.layers[self._config.layers[-1]].bind(last_layer).complete(hidden, attended, live)
+        new = self.parts.norm.bind(norm)(hidden, live).view(states.hidden.dtype), *targets
+        rows = jnp.where(rows < 0, len(states.seat), rows)
+        return States(*(old.at[rows].set(x, mode="drop") for old, x in zip(states, new, strict=True)))
+
     def head(self, states: States, head: Arrays, rows: jax.Array, *, width: int) -> tuple[jax.Array, Targets]:
         """Logits of `width` tokens for the chosen rows. Negative rows, which come last, are padding."""
-        hidden, seat, position = (field.at[jnp.maximum(rows, 0)].get(mode="clip") for field in states)
+        hidden, seat, position = pick_rows(states, rows)
         live = (rows >= 0).sum()
         logits = self.parts.head.bind(head).logits(hidden.view(self._build.dtype), live)[:, :width]
         logits = jnp.pad(logits, [(0, 0), (0, width - logits.shape[1])], constant_values=-jnp.inf)

@@ -128,7 +128,7 @@ def plan_layout(
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
         + max(2 * scored_rows, 6 * sample_buckets[-1]) * config.vocab_size * 4
         + (2 * seats + 64 + config.head_dim) * length * 4
-        + 2**28
+        + 2**28 * (2 if backend.shared_block else 1)  # a margin, and the states of shared prefixes
     )
     page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size
     if drafter:  # its states, and those that it taps

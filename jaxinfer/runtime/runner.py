@@ -14,6 +14,7 @@ from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.decoder import Decoder, Pass
 from jaxinfer.runtime.drafting.base import Drafter, accept
+from jaxinfer.runtime.forward import SharedPlans
 from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.kv_pages import KVPages
 from jaxinfer.runtime.layout import Layout, smallest_fit
@@ -21,6 +22,7 @@ from jaxinfer.runtime.logprobs import Report
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.sampler import Needs, Sampler
 from jaxinfer.runtime.seats import WRITE_BUCKETS, Seats, cells_for, table_widths, write_cells
+from jaxinfer.runtime.shared_prefixes import SharedPrefixes
 from jaxinfer.runtime.step_rows import pack_batch
 
 
@@ -32,10 +34,12 @@ class Runner:
         drafter: Drafter | None,
         sampler: Sampler,
         layout: Layout,
+        prefixes: SharedPrefixes | None,
         stats: Stats,
     ) -> None:
         self._programs, self.model, self.drafter = programs, model, drafter
         self._sampler, self._layout, self._stats = sampler, layout, stats
+        self.prefixes = prefixes
         self._vocab_size = model.config.vocab_size
         self._table_widths = table_widths(layout, self._vocab_size)
         self.weights = model.weights
@@ -75,30 +79,39 @@ class Runner:
             self._layout.decode_buckets if decode_only else self._layout.prefill_buckets, step.rows
         )
         self._stats.steps_by_bucket["decode" if decode_only else "prefill", rows] += 1
-        batch, done = self._run_model(frame, step, (rows, decode_only))
-        readouts = [
-            out for purpose, wanted in rows_to_read(step) for out in self._read(frame, purpose, wanted)
-        ]
+        bucket, reads = (rows, decode_only), rows_to_read(step)
+        shared = self.prefixes.plans_for(step, self._layout.span_capacity(*bucket)) if self.prefixes else {}
+        batch, done = self._run_model(
+            frame, step, bucket, shared, [row for _, some in reads for row, _ in some]
+        )
+        readouts = [out for purpose, wanted in reads for out in self._read(frame, purpose, wanted)]
         step.verdicts = jax.copy_to_host_async(
             self._settle(frame, batch, done, decode_only, bool(step.drafts))
         )
         return readouts
 
-    def warm_up(self) -> Iterator[float]:
-        """Compile every program, then run each once on padding alone. Yields the share that is done."""
+    def _rehearsals(self) -> list[Callable[[Frame], object]]:
+        """Calls on padding alone that, together, run every program."""
         layout = self._layout
 
-        def step(frame: Frame, bucket: tuple[int, bool]) -> None:
+        def step(frame: Frame, bucket: tuple[int, bool], shared: SharedPlans, read: list[int] | None) -> None:
             verifies = bool(self.drafter) and bucket[1]
-            self._settle(frame, *self._run_model(frame, Step(), bucket), bucket[1], verifies)
+            self._settle(frame, *self._run_model(frame, Step(), bucket, shared, read), bucket[1], verifies)
 
-        calls: list[Callable[[Frame], object]] = [partial(step, bucket=bucket) for bucket in layout.buckets]
+        calls: list[Callable[[Frame], object]] = []
+        for bucket in layout.buckets:
+            shared = self.prefixes.empty_plans(layout.span_capacity(*bucket)) if self.prefixes else {}
+            calls += [partial(step, bucket=bucket, shared={}, read=None)]
+            calls += [partial(step, bucket=bucket, shared=shared, read=[0])]
         calls += [partial(self._write, cells=np.empty((3, 0), np.int32), size=n) for n in WRITE_BUCKETS]
         calls += [
             partial(self._sample, rows=[], size=n, needs=needs) for n, needs in self._sampler.every_program()
         ]
-        calls += self.drafter.rehearsals() if self.drafter else []
+        return calls + (self.drafter.rehearsals() if self.drafter else [])
 
+    def warm_up(self) -> Iterator[float]:
+        """Compile every program, then run each once on padding alone. Yields the share that is done."""
+        calls = self._rehearsals()
         assert self._frame
         # It takes shapes in place of results, and leaves our buffers alone.
         memories = {name: copy.copy(getattr(self._frame, name)) for name in ("memory", "draft_memory")}
@@ -120,11 +133,16 @@ class Runner:
         padded[:, : cells.shape[1]] = cells
         frame.seats = frame.run(("write", size), write_cells, frame.seats, padded, donate=(0,))
 
-    def _run_model(self, frame: Frame, step: Step, bucket: tuple[int, bool]) -> tuple[jax.Array, Pass]:
+    def _run_model(
+        self, frame: Frame, step: Step, bucket: tuple[int, bool], shared: SharedPlans, read: list[int] | None
+    ) -> tuple[jax.Array, Pass]:
         spans = [(chunk.request.seat, chunk.row, chunk.count, chunk.draft) for chunk in step.chunks]
         batch = self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(*bucket)))
         taps = self.drafter.taps if self.drafter else ()
-        done = self.model.run(frame.run, frame.memory, frame.seats, batch, bucket, taps=taps)
+        if self.drafter and self.drafter.reads_final_states:
+            read = None
+        args = frame.run, frame.memory, frame.seats, batch, bucket
+        done = self.model.run(*args, taps=taps, shared=shared, read=read)
         frame.seats = done.seats
         return batch, done
 

@@ -6,22 +6,26 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, State
+from pallas_kernels.backend import Heads, Projected, Projection, SharedRun, State
 from pallas_kernels.hopper.common import ROW_GROUP
 from pallas_kernels.hopper.decode_attention import attend_ranges, decode_attention
 from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
 from pallas_kernels.hopper.fold import normalise
 from pallas_kernels.hopper.matmul import matmul
-from pallas_kernels.hopper.norm import add_rms_norm, quantize
+from pallas_kernels.hopper.norm import quantize, rms_norm
+from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attention
 from pallas_kernels.hopper.rotary import rotate_and_store
+from pallas_kernels.hopper.shared_attention import Placed, attend_shared, place_shared
+from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
 from pallas_kernels.hopper.tiles import FP8_RUN, Problem, fills_gpu, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
-Plan = tuple[DecodePlan, jax.Array | None]
+Plan = tuple[Placed | None, DecodePlan, jax.Array | None]
 EARLY_START_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
 
 
@@ -31,6 +35,7 @@ class Hopper:
 
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
+    shared_block: ClassVar[int | None] = BLOCK
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         """Only a matmul that fills the GPU gains. Blocks that start early take the SMs that fall free first,
@@ -51,7 +56,13 @@ class Hopper:
         return quantize(x, quantizer, live)
 
     def _matmul(
-        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike, gated: bool
+        self,
+        x: Rows,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        gated: bool,
+        onto: jax.Array | None = None,
     ) -> jax.Array:
         if isinstance(x, Quantized):
             x = x._replace(values=self.pack(x.values))
@@ -59,28 +70,27 @@ class Hopper:
         rows, depth = values.shape
         problem = Problem(rows, widths, depth, gated, jnp.dtype(out_dtype).itemsize, values.dtype.name)
         tiles = tiles_for(problem, self.sms)
-        return matmul(x, projections, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype)
+        return matmul(
+            x, projections, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype, onto=onto
+        )
 
     def linear(
         self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
         return self._matmul(x, projections, live, out_dtype, gated=False)
 
+    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
+        return self._matmul(x, [projection], live, onto.dtype, gated=False, onto=onto)
+
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
         return self._matmul(x, [gate, up], live, out_dtype, gated=True)
 
-    def add_rms_norm(
-        self,
-        x: jax.Array,
-        residual: jax.Array | None,
-        weight: jax.Array,
-        eps: float,
-        live: jax.Array,
-        quantizer: Quantizer | None = None,
-    ) -> tuple[Any, jax.Array]:
-        return add_rms_norm(x, residual, weight, eps, live, quantizer)
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+    ) -> Any:
+        return rms_norm(x, weight, eps, live, quantizer)
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), dtype)
@@ -90,18 +100,34 @@ class Hopper:
     ) -> tuple[jax.Array, jax.Array]:
         return rotate_and_store(projected, slots, cache, heads)
 
+    def plan_sharing(
+        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+    ) -> SharedReads:
+        return SharedReads(runs, lowest, SharedSizes(rows, heads, max_length, self.sms))
+
     def plan_attention(
-        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+        self,
+        spans: Spans,
+        rows: int,
+        heads: Heads,
+        max_length: int,
+        decode_only: bool,
+        shared: jax.Array | None = None,
     ) -> Plan:
-        decodes = plan_decode(spans, min(rows, len(spans.row)), max_length, heads, self.sms)
-        return decodes, None if decode_only else plan_prefill(spans, rows, heads)
+        front = min(rows, len(spans.row))
+        sizes = SharedSizes(front, heads, max_length, self.sms)
+        placed = None if shared is None else place_shared(shared, spans, sizes)
+        resume = placed.plan.resume if placed else None
+        decodes = plan_decode(spans, front, max_length, heads, self.sms, resume=resume)
+        return placed, decodes, None if decode_only else plan_prefill(spans, rows, heads)
 
     def attention(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Plan, heads: Heads
     ) -> jax.Array:
-        decodes, chunks = plan
+        placed, decodes, chunks = plan
         out = None if chunks is None else prefill_attention(q, cache, page_table, chunks, heads, self.sms)
-        return decode_attention(q, cache, page_table, decodes, heads, self.sms, into=out)
+        shared = attend_shared(q, cache, page_table, placed) if placed else None
+        return decode_attention(q, cache, page_table, decodes, heads, self.sms, into=out, shared=shared)
 
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads

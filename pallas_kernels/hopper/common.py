@@ -17,7 +17,6 @@ Ref = Any  # Pallas has no public type for a kernel's references
 THREADS = 128  # of a warpgroup
 WGMMA_ROWS = 64
 ROW_GROUP = 8  # swizzled copies start at, and move, whole groups of rows
-SKIP_PADDING_FROM = 512  # below this many rows, reading the live count costs more than the padding does
 
 
 def let_next_start() -> None:

@@ -20,6 +20,7 @@ from pallas_kernels.hopper.common import (
     compiler_params,
     deal,
     let_next_start,
+    load_as,
     swizzled,
 )
 from pallas_kernels.hopper.decode_plan import DecodePlan
@@ -37,11 +38,15 @@ def decode_attention(
     heads: Heads,
     sms: int,
     into: jax.Array | None = None,
+    shared: State | None = None,
 ) -> jax.Array:
-    """`q` is `grouped`. The rows that do not decode keep what they hold in `into`."""
+    """`q` is `grouped`. The rows that do not decode keep what they hold in `into`.
+
+    `shared` has the states from which the plan resumes.
+    """
     rows, in_place = len(plan.parts), into is not None and heads.dim == STATE_WIDTH
     out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, STATE_WIDTH), q.dtype))
-    states = _attend_parts(q, cache, page_table, plan.work, sms, rows, out_ref)
+    states = _attend_parts(q, cache, page_table, plan.work, sms, rows, out_ref, shared)
     fold_parts(states, plan.parts, heads, out_ref, fewest=2)
     out = jax.freeze(out_ref)[:, :, : heads.dim]
     if into is None or in_place:
@@ -69,22 +74,27 @@ def _attend_parts(
     sms: int,
     rows: int,
     out_ref: Ref = None,
+    shared: State | None = None,
 ) -> State:
     """Each part's state. A part that has none writes its row's result to `out_ref`."""
     _, kv_heads, height, dim = q.shape
     sms = min(sms, len(work) * kv_heads)
     # Smaller copies read less of a last page's unused end, but take longer to issue.
     run = min(cache.shape[3], BLOCK if rows <= FEW_ROWS else 16)
+    # A group's heads, and the first of the tensor cores' rows that they take. Two warps share 16 heads.
+    pieces = [(0, height, 0)]
+    if height == 2 * ROW_GROUP and not shared:
+        pieces = [(0, ROW_GROUP, 0), (ROW_GROUP, ROW_GROUP, WGMMA_ROWS // 2)]
 
     def without_padding(x: jax.Array) -> jax.Array:
         """Half of a thread's values are in rows 8 to 15. As constants, they take no time and no register."""
         row = plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=softmax.WGMMA)
-        return jnp.where(row & ROW_GROUP == 0, x, 0.0) if height == ROW_GROUP else x
+        return jnp.where(row & ROW_GROUP == 0, x, 0.0) if pieces[0][1] == ROW_GROUP else x
 
     def decode_kernel(
         q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref, *refs: Any
     ) -> None:
-        state_refs, queries, keys, values, state_smem, out_smem = refs
+        shared_refs, state_refs, queries, keys, values, state_smem, out_smem = refs
         rings: list[Ring] = [queries, keys, values]
         sm = lax.axis_index("sm")
         let_next_start()
@@ -99,9 +109,11 @@ def _attend_parts(
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
             head, row, sequence, first, last, _target = read(lap)
             plgpu.barrier_wait(queries.free.at[lap & 1])
-            plgpu.copy_gmem_to_smem(
-                q_ref.at[row, head], queries.smem.at[lap & 1, :height], queries.full.at[lap & 1]
-            )
+            for first_head, count, at in pieces:
+                source = q_ref.at[row, head, pl.ds(first_head, count)]
+                plgpu.copy_gmem_to_smem(
+                    source, queries.smem.at[lap & 1, pl.ds(at, count)], queries.full.at[lap & 1]
+                )
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
 
             @pl.loop(begin, end)
@@ -114,6 +126,22 @@ def _attend_parts(
         def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
             head, row, _, first, last, target = read(lap)
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
+
+            def resumed(column: int) -> State:
+                """The state that a column of the work names, if any."""
+                if not shared:
+                    return softmax.fresh(dim)
+                place = work_ref[lax.div(item_at(lap), kv_heads), column]
+
+                def load() -> State:
+                    acc, top, total = (ref.at[head, pl.ds(place, WGMMA_ROWS)] for ref in shared_refs)
+                    columns = (load_as(ref, softmax.COLUMN) for ref in (top, total))
+                    return State(load_as(acc.at[:, :dim], softmax.WGMMA), *columns)
+
+                state = lax.cond(place < 0, lambda: softmax.fresh(dim), load)
+                return state._replace(acc=without_padding(state.acc))
+
+            states = resumed(6), resumed(7)
             plgpu.barrier_wait(queries.full.at[lap & 1])
 
             def slot_of(block: jax.Array) -> jax.Array:
@@ -151,15 +179,16 @@ def _attend_parts(
                 plgpu.barrier_arrive(values.free.at[slot])
                 return carry
 
-            def one_segment(segment: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+            def one_segment(segment: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+                scores, folded, state = carry
                 start = segment * (SEGMENT // BLOCK)
                 blocks = jnp.maximum(start, begin), jnp.minimum(end, start + SEGMENT // BLOCK)
-                scores, state = lax.fori_loop(*blocks, step, (carry[0], softmax.fresh(dim)))
-                folded = softmax.fold(carry[1], state)
-                return scores, folded._replace(acc=without_padding(folded.acc))
+                scores, state = lax.fori_loop(*blocks, step, (scores, state))
+                folded = softmax.fold(folded, state)
+                return scores, folded._replace(acc=without_padding(folded.acc)), softmax.fresh(dim)
 
             segments = lax.div(begin, SEGMENT // BLOCK), lax.div(last, SEGMENT) + 1
-            _, state = lax.fori_loop(*segments, one_segment, score(begin, lambda: softmax.fresh(dim)))
+            _, state, _ = lax.fori_loop(*segments, one_segment, (score(begin, lambda: None)[0], *states))
             plgpu.barrier_arrive(queries.free.at[lap & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -167,17 +196,19 @@ def _attend_parts(
                 for smem, value in zip(state_smem, state, strict=True):
                     smem[...] = value
                 plgpu.commit_smem()
-                acc, top, total = (ref.at[target, head] for ref in state_refs)
-                for smem, gmem in zip(state_smem, (acc.at[:, :dim], top, total), strict=True):
-                    plgpu.copy_smem_to_gmem(smem.at[:height], gmem)
+                for first_head, count, at in pieces:
+                    acc, top, total = (ref.at[target, head, pl.ds(first_head, count)] for ref in state_refs)
+                    for smem, gmem in zip(state_smem, (acc.at[:, :dim], top, total), strict=True):
+                        plgpu.copy_smem_to_gmem(smem.at[pl.ds(at, count)], gmem)
 
             def store_result() -> None:
                 group = out_ref.shape[1] // kv_heads
                 out_smem[...] = softmax.normalise(state).astype(q.dtype)
                 plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(
-                    out_smem.at[:group], out_ref.at[row, pl.ds(head * group, group), :dim]
-                )
+                for first_head, count, at in pieces:
+                    real = min(count, group - first_head)
+                    gmem = out_ref.at[row, pl.ds(head * group + first_head, real), :dim]
+                    plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(at, real)], gmem)
 
             if out_ref is None:
                 store_state()
@@ -201,10 +232,10 @@ def _attend_parts(
     lead, column = (len(work), kv_heads, height), plgpu.SMEM((WGMMA_ROWS,), jnp.float32)
     states = call_kernel(
         decode_kernel,
-        (q, cache, page_table, work, out_ref),
+        (q, cache, page_table, work, out_ref, shared),
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead)],
         [
-            ring_type((WGMMA_ROWS, dim), q.dtype, copies=1, consumers=1),
+            ring_type((WGMMA_ROWS, dim), q.dtype, copies=len(pieces), consumers=1),
             *kv_ring_types(cache, run, consumers=1),
             (swizzled((WGMMA_ROWS, dim), jnp.float32), column, column),
             plgpu.SMEM((WGMMA_ROWS, dim), q.dtype),

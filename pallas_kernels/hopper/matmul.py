@@ -18,10 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Projection
+from pallas_kernels.backend import SKIP_PADDING_FROM, Projection
 from pallas_kernels.hopper import epilogue
 from pallas_kernels.hopper.common import (
-    SKIP_PADDING_FROM,
     WGMMA_ROWS,
     Ref,
     await_inputs,
@@ -45,19 +44,25 @@ def matmul(
     sms: int,
     gated: bool,
     out_dtype: DTypeLike,
+    onto: jax.Array | None = None,
 ) -> jax.Array:
-    """`x` times the `[out, in]` weights side by side or, if `gated`, SwiGLU of its two products."""
+    """`x` times the `[out, in]` weights side by side or, if `gated`, SwiGLU of its two products.
+
+    The copy engine adds the result to `onto`, in place and once for each element.
+    """
     operands: Any = x if isinstance(x, Quantized) else (x, None, None)
     (rows, depth), dtype = operands[0].shape, operands[0].dtype
-    weights = [projection.weight for projection in projections]
-    width = len(weights[0]) if gated else sum(map(len, weights))
+    widths = [len(projection.weight) for projection in projections[: 1 if gated else None]]
     height = min(rows, tiles.m)  # a tile's other rows are the next stages', and their results are dropped
-    share = tiles.m // tiles.consumers
+    share = tiles.share
     out_n = tiles.n // 2 if gated else tiles.n
-    piece, out_slots = tiles.out_staging(gated, jnp.dtype(out_dtype).itemsize)
+    piece, out_slots = tiles.out_staging(widths, gated, jnp.dtype(out_dtype).itemsize)
     steps = depth // tiles.k
     stages = min(tiles.stages, steps + 1)
-    row_tiles, column_tiles = rows // (height * tiles.cluster_m), width // (out_n * tiles.cluster_n)
+    starts = [*itertools.accumulate(widths, initial=0)]
+    first_tiles = [*itertools.accumulate((-(-width // out_n) for width in widths), initial=0)]
+    row_tiles, column_tiles = rows // (height * tiles.cluster_m), -(-first_tiles[-1] // tiles.cluster_n)
+    ragged = column_tiles * tiles.cluster_n * out_n > starts[-1]
     cluster = {name: size for name, size in (("cm", tiles.cluster_m), ("cn", tiles.cluster_n)) if size > 1}
     workers = min(row_tiles * column_tiles, sms * tiles.resident // math.prod(cluster.values()))
     band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
@@ -70,8 +75,23 @@ def matmul(
     # Loading scales before the loop hides their latency, if the accumulator leaves registers to hold them.
     loads_early = share * tiles.n <= WGMMA_ROWS * 128
 
-    def matmul_kernel(x_refs: Any, live_ref: Ref, projection_refs: Any, out_ref: Ref, *scratch: Ref) -> None:
-        x_smem, w_smem, out_smem, full, free = scratch
+    def place(tile: jax.Array) -> tuple[jax.Array, Any]:
+        """A column tile's first column, and how many of its columns the tile before it has too.
+
+        A tile that would stick out of its weight is moved back to end with it.
+        """
+        if not ragged:
+            return tile * out_n, 0
+        wanted, end = tile * out_n, starts[1]
+        for first_tile, (start, stop) in zip(first_tiles[1:], itertools.pairwise(starts[1:]), strict=False):
+            wanted = jnp.where(tile >= first_tile, start + (tile - first_tile) * out_n, wanted)
+            end = jnp.where(tile >= first_tile, stop, end)
+        column = jnp.minimum(wanted, end - out_n)
+        return column, wanted - column
+
+    def matmul_kernel(x_refs: Any, live_ref: Ref, projection_refs: Any, onto_ref: Ref, *refs: Ref) -> None:
+        new_ref, x_smem, w_smem, out_smem, full, free = refs
+        out_ref = new_ref if onto is None else onto_ref
         x_ref, w_refs = x_refs[0], [projection.weight for projection in projection_refs]
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
@@ -82,14 +102,14 @@ def matmul(
             live_tiles = lax.div(live_ref[0] + (rows // row_tiles - 1), rows // row_tiles)
         laps = lax.div(live_tiles * column_tiles - worker + (workers - 1), workers)
 
-        def corner(lap: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def corner(lap: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
             tile = lap * workers + worker
             top, within = lax.div(tile, band * column_tiles) * band, lax.rem(tile, band * column_tiles)
             band_height = jnp.minimum(band, live_tiles - top)
             down, across = top + lax.rem(within, band_height), lax.div(within, band_height)
             return (
                 (down * tiles.cluster_m + in_cluster["cm"]) * height,
-                (across * tiles.cluster_n + in_cluster["cn"]) * out_n,
+                *place(across * tiles.cluster_n + in_cluster["cn"]),
             )
 
         def fetch(source: Ref, target: Ref, slot: jax.Array, shared_along: str) -> None:
@@ -98,7 +118,7 @@ def matmul(
 
         def produce(lap: jax.Array, row: jax.Array, sources: Sequence[Ref], column: jax.Array) -> None:
             def fetch_weights(step: jax.Array, slot: jax.Array) -> None:
-                tile = pl.ds(pl.multiple_of(column, out_n), out_n), pl.ds(step * tiles.k, tiles.k)
+                tile = pl.ds(pl.multiple_of(column, piece), out_n), pl.ds(step * tiles.k, tiles.k)
                 for i, source in enumerate(sources):
                     fetch(source.at[tile], w_smem.at[slot, pl.ds(i * out_n, out_n)], slot, "cm")
 
@@ -122,12 +142,11 @@ def matmul(
 
             @pl.loop(0, laps)
             def _(lap: jax.Array) -> None:
-                row, column = corner(lap)
+                row, column, _ = corner(lap)
                 if gated or len(w_refs) == 1:
                     produce(lap, row, w_refs, column)
                     return
-                edges = itertools.pairwise(itertools.accumulate(map(len, weights), initial=0))
-                for w_ref, (start, end) in zip(w_refs, edges, strict=True):
+                for w_ref, (start, end) in zip(w_refs, itertools.pairwise(starts), strict=True):
 
                     @pl.when((start <= column) & (column < end))
                     def _(w_ref: Ref = w_ref, start: int = start) -> None:
@@ -189,7 +208,7 @@ def matmul(
 
             @pl.loop(0, laps)
             def _(lap: jax.Array) -> None:
-                row, column = corner(lap)
+                row, column, repeated = corner(lap)
 
                 def load_vectors() -> tuple[Any, ...]:
                     groups = [[refs] for refs in projection_refs] if gated else [projection_refs]
@@ -218,8 +237,13 @@ def matmul(
                     plgpu.wait_smem_to_gmem(out_slots - 1, wait_read_only=True)
                     staging[...] = result.astype(out_dtype)
                     plgpu.commit_smem()
-                    target = out_ref.at[pl.ds(row + wg * share, stored), pl.ds(column + at, piece)]
-                    plgpu.copy_smem_to_gmem(staging.at[:stored], target)
+                    columns = pl.ds(pl.multiple_of(column + at, piece), piece)
+                    plgpu.copy_smem_to_gmem(
+                        staging.at[:stored],
+                        out_ref.at[pl.ds(row + wg * share, stored), columns],
+                        predicate=at >= repeated if ragged else None,
+                        reduction_op=None if onto is None else "add",
+                    )
 
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -230,12 +254,13 @@ def matmul(
         free = plgpu.ClusterBarrier(
             collective_axes=tuple(cluster), num_arrivals=tiles.consumers, num_barriers=stages
         )
-    return call_kernel(
+    sum_ref = None if onto is None else jax.new_ref(onto)
+    out = call_kernel(
         matmul_kernel,
-        (operands, live.reshape(1), list(projections)),
-        jax.ShapeDtypeStruct((rows, width), out_dtype),
+        (operands, live.reshape(1), list(projections), sum_ref),
+        jax.ShapeDtypeStruct((rows, starts[-1]), out_dtype) if onto is None else None,
         [
-            swizzled(((stages - 1) * height + tiles.m, tiles.k), dtype),
+            swizzled(((stages - 1) * height + tiles.consumers * share, tiles.k), dtype),
             swizzled((stages, tiles.n, tiles.k), dtype),
             swizzled((tiles.consumers, out_slots, share, piece), out_dtype),
             plgpu.Barrier(num_arrivals=3 if gated else 2, num_barriers=stages),
@@ -250,3 +275,4 @@ def matmul(
         name="swiglu" if gated else "linear",
         params=compiler_params(reduction_scratch_bytes=0),
     )
+    return out if sum_ref is None else jax.freeze(sum_ref)

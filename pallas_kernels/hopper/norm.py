@@ -1,4 +1,4 @@
-"""The residual add, RMSNorm and quantising. A block takes one row, so the width alone orders its sum."""
+"""RMSNorm and quantising. A block takes one row, so the width alone orders its sum."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.backend import SKIP_PADDING_FROM
 from pallas_kernels.hopper.common import (
-    SKIP_PADDING_FROM,
     THREADS,
     WGMMA_ROWS,
     Ref,
@@ -87,25 +87,15 @@ def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
     return _by_row("quantize", body, inputs, [_rows_type(x, quantizer)], live)[0]
 
 
-def add_rms_norm(
-    x: jax.Array,
-    residual: jax.Array | None,
-    weight: jax.Array,
-    eps: float,
-    live: jax.Array,
-    quantizer: Quantizer | None,
-) -> tuple[Any, jax.Array]:
-    width, windows = x.shape[1], _windows(x.shape[1])
+def rms_norm(
+    x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None
+) -> Any:
+    width = x.shape[1]
 
-    def body(
-        row: jax.Array, x_ref: Ref, residual_ref: Ref, w_ref: Ref, static_refs: Any, out: Any, sum_ref: Ref
-    ) -> None:
+    def body(row: jax.Array, x_ref: Ref, w_ref: Ref, static_refs: Any, out: Any) -> None:
         gains = _load(w_ref)
         await_inputs()
-        sums = _load(x_ref, row)
-        if residual is not None:
-            sums = [a + b for a, b in zip(sums, _load(residual_ref, row), strict=True)]
-        wide = [total.astype(jnp.float32) for total in sums]
+        wide = [piece.astype(jnp.float32) for piece in _load(x_ref, row)]
         squares = jnp.sum(wide[0] * wide[0])
         if spare := width % THREADS:
             layout = plgpu.Layout.WG_STRIDED((THREADS,), vec_size=1)
@@ -116,12 +106,11 @@ def add_rms_norm(
             (values * scale * gain.astype(jnp.float32)).astype(x.dtype)
             for values, gain in zip(wide, gains, strict=True)
         ]
-        for at, total, values in zip(windows, sums, normed, strict=True):
-            sum_ref[row, at] = total
-            if quantizer is None:
-                out[row, at] = values
         if quantizer:
             _store_quantized(normed, quantizer, static_refs, out, row)
+        else:
+            for at, values in zip(_windows(width), normed, strict=True):
+                out[row, at] = values
 
-    inputs = x, residual, weight, quantizer and (quantizer.scale, quantizer.zero)
-    return _by_row("norm", body, inputs, (_rows_type(x, quantizer), _rows_type(x, None)), live)
+    inputs = x, weight, quantizer and (quantizer.scale, quantizer.zero)
+    return _by_row("norm", body, inputs, [_rows_type(x, quantizer)], live)[0]

@@ -20,19 +20,19 @@ from pallas_kernels.quantize import ROUNDER
 
 BLOCK = 128
 WGMMA = plgpu.Layout.WGMMA
+COLUMN = WGMMA.reduce(1)  # of one value for each row
 
 
 def fresh(dim: int) -> State:
     def full(shape: tuple[int, ...], value: float, layout: Any) -> jax.Array:
         return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
-    column = WGMMA.reduce(1)
     return State(
-        full((WGMMA_ROWS, dim), 0, WGMMA), full((WGMMA_ROWS,), EMPTY, column), full((WGMMA_ROWS,), 0, column)
+        full((WGMMA_ROWS, dim), 0, WGMMA), full((WGMMA_ROWS,), EMPTY, COLUMN), full((WGMMA_ROWS,), 0, COLUMN)
     )
 
 
-def _per_row(column: jax.Array, like: jax.Array) -> jax.Array:
+def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(column, like.shape, range(column.ndim))
 
 
@@ -46,9 +46,9 @@ def weigh(state: State, scores: jax.Array, dtype: Any) -> tuple[jax.Array, State
     scale = math.log2(math.e) / math.sqrt(state.acc.shape[1])
     top = jnp.maximum(state.top, (scores.max(axis=1) * scale + ROUNDER) - ROUNDER)
     shrink = jnp.exp2(state.top - top)
-    weights = jnp.exp2(scores * scale - _per_row(top, scores))
+    weights = jnp.exp2(scores * scale - per_row(top, scores))
     total = state.total * shrink + weights.sum(axis=1)
-    return weights.astype(dtype), State(state.acc * _per_row(shrink, state.acc), top, total)
+    return weights.astype(dtype), State(state.acc * per_row(shrink, state.acc), top, total)
 
 
 def add_values(state: State, weights: jax.Array, values: Ref) -> State:
@@ -59,9 +59,9 @@ def add_values(state: State, weights: jax.Array, values: Ref) -> State:
 def fold(state: State, segment: State) -> State:
     top = jnp.maximum(state.top, segment.top)
     old, new = jnp.exp2(state.top - top), jnp.exp2(segment.top - top)
-    acc = state.acc * _per_row(old, state.acc) + segment.acc * _per_row(new, state.acc)
+    acc = state.acc * per_row(old, state.acc) + segment.acc * per_row(new, state.acc)
     return State(acc, top, state.total * old + segment.total * new)
 
 
 def normalise(state: State) -> jax.Array:
-    return state.acc * _per_row(1 / state.total, state.acc)
+    return state.acc * per_row(1 / state.total, state.acc)

@@ -1,7 +1,6 @@
 """Paged causal attention for chunks of many tokens.
 
-One block per SM walks a list of query tiles. A producer warpgroup copies pages in, and two consumers take
-turns on the tensor cores, so that one's softmax hides behind the other's matmuls.
+One block per SM walks a list of query tiles, with a producer that copies pages in and a pair of consumers.
 """
 
 from collections.abc import Iterator
@@ -26,11 +25,10 @@ from pallas_kernels.hopper.common import (
     let_next_start,
     swizzled,
 )
+from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair
 from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.spans import Spans, query_tiles
-
-CONSUMERS = 2
 
 
 def _packing(heads: Heads) -> tuple[int, int]:
@@ -68,6 +66,7 @@ def prefill_attention(
         turn: Ref,
     ) -> None:
         sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
+        pair = ConsumerPair(keys, values, turn)
         let_next_start()
         await_inputs()
         laps, item_at = deal(work_ref[0, 4] * packs, sm, sms)
@@ -109,12 +108,6 @@ def prefill_attention(
 
             return done + blocks
 
-        def take_turn() -> None:
-            plgpu.barrier_wait(turn.at[wg])
-
-        def pass_turn() -> None:
-            plgpu.barrier_arrive(turn.at[1 - wg])
-
         def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
             pack, _, row_group, first, last = read(lap)
             begin, blocks = first_block(first), lax.div(last, BLOCK) + 1
@@ -123,41 +116,23 @@ def prefill_attention(
 
             def step(block: jax.Array, states: tuple[State, State]) -> tuple[State, State]:
                 slot, lead = (done + block) & 1, first + wg * tokens - block * BLOCK
-                plgpu.barrier_wait(keys.full.at[slot])
 
-                def score(acc: Ref) -> tuple[tuple[State, State], jax.Array]:
-                    # Queries stay in shared memory: ptxas 13.0 overwrites them if held in registers.
-                    plgpu.wgmma(acc, queries.smem.at[lap & 1, wg], keys.smem.at[slot].transpose((1, 0)))
-                    pass_turn()
-                    starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
-                    folded = lax.cond(
-                        starts_segment,
-                        lambda: (softmax.fold(*states), softmax.fresh(heads.dim)),
-                        lambda: states,
-                    )
-                    return folded, acc[...]
-
-                (folded, state), scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
-                plgpu.barrier_arrive(keys.free.at[slot])
-
-                def masked() -> jax.Array:
+                def visible() -> jax.Array:
                     own = lead + lax.rem(softmax.index(0), tokens)
-                    visible = softmax.index(1) <= own
-                    if heads.window:
-                        visible &= softmax.index(1) > own - heads.window
-                    return jnp.where(visible, scores, -jnp.inf)
+                    seen = softmax.index(1) <= own
+                    return seen & (softmax.index(1) > own - heads.window) if heads.window else seen
 
                 at_edge = lead < BLOCK - 1
                 if heads.window:
                     at_edge |= lead + tokens > heads.window
-                weights, state = softmax.weigh(state, lax.cond(at_edge, masked, lambda: scores), q.dtype)
-                # The softmax belongs before our turn.
-                weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
-                plgpu.barrier_wait(values.full.at[slot])
-                take_turn()  # a turn is this block's values, then the next block's scores
-                state = softmax.add_values(State(acc, state.top, total), weights, values.smem.at[slot])
-                plgpu.barrier_arrive(values.free.at[slot])
-                return folded, state
+                starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
+                return pair.attend_block(
+                    queries.smem.at[lap & 1, wg],
+                    slot,
+                    states,
+                    (starts_segment, softmax.fold),
+                    (at_edge, visible),
+                )
 
             states = lax.fori_loop(begin, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
             plgpu.barrier_arrive(queries.free.at[lap & 1])
@@ -174,24 +149,11 @@ def prefill_attention(
 
             return done + blocks
 
-        def producer() -> None:
-            plgpu.set_max_registers(24, action="decrease")
-            lax.fori_loop(0, laps, produce, jnp.int32(0))
-            for ring in (queries, keys, values):
-                ring.close()
-
-        def consumer() -> None:
-            plgpu.set_max_registers(240, action="increase")  # scores, a segment and the fold take 192
-            for ring in (queries, keys, values):
-                ring.open()
-            pl.when(wg == 1)(pass_turn)
-            take_turn()
-            lax.fori_loop(0, laps, consume, jnp.int32(0))
-            pass_turn()
-            pl.when(wg == 0)(take_turn)
-            plgpu.wait_smem_to_gmem(0)
-
-        lax.cond(wg == CONSUMERS, producer, consumer)
+        pair.run(
+            lambda: lax.fori_loop(0, laps, produce, jnp.int32(0)),
+            lambda: lax.fori_loop(0, laps, consume, jnp.int32(0)),
+            queries,
+        )
 
     tile = (CONSUMERS, WGMMA_ROWS, heads.dim)
     return call_kernel(

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from pallas_kernels.hopper.common import WGMMA_ROWS
 
 TABLE = Path(__file__).with_name("tiles.json")
 FP8_RUN = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
+TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 MAX_STAGES = 24  # enough to fill an SM, so that blocks which start early cannot crowd onto the same one
 SHARED_MEMORY = 226 * 1024  # of an SM's 228 KiB, leaving room for barriers and the driver
 
@@ -28,12 +29,17 @@ class Tiles:
 
     @property
     def consumers(self) -> int:
-        return 2 if self.m == 256 else self.m // WGMMA_ROWS
+        return 2 if self.m == 256 else -(-self.m // WGMMA_ROWS)
 
-    def out_staging(self, gated: bool, itemsize: int) -> tuple[int, int]:
+    @property
+    def share(self) -> int:
+        """The rows that a consumer multiplies, which are never fewer than the tensor cores take."""
+        return max(self.m // self.consumers, WGMMA_ROWS)
+
+    def out_staging(self, widths: Sequence[int], gated: bool, itemsize: int) -> tuple[int, int]:
         """The width and the number of the buffers through which a consumer stores its results."""
         out_n = self.n // 2 if gated else self.n
-        piece = math.gcd(out_n, (128 if self.m < 256 else 64) // itemsize)
+        piece = math.gcd(out_n, (128 if self.m < 256 else 64) // itemsize, *widths)
         return piece, out_n // piece if out_n // piece % 2 else 2
 
 
@@ -57,43 +63,52 @@ class Problem:
         return f"{self.rows} x {self.depth}{operands} -> {widths}{out}"
 
 
+def _fits_registers(problem: Problem, tiles: Tiles) -> bool:
+    m, n, alone = tiles.m, tiles.n, tiles.resident == 1
+    if m > WGMMA_ROWS and not alone:
+        return False
+    if problem.itemsize == 1:  # scales, and FP8's sums, need registers too
+        return m >= WGMMA_ROWS and (n <= (128 if alone and m != 192 else 64) or (m, n) == (128, 256))
+    return n <= 128 or (m <= 128 and alone)
+
+
 def candidates(problem: Problem) -> Iterator[Tiles]:
-    """Every tiling that divides the problem and fits an SM, each with as many stages as fit."""
+    """Every tiling that suits the problem and fits an SM, each with as many stages as fit."""
+    heights = [m for m in (32, 64, 128, 192, 256) if problem.rows % m == 0 or problem.rows < m == WGMMA_ROWS]
     clusters = ((1, 1), (2, 1), (1, 2), (2, 2))
     for m, n, k_bytes, (cluster_m, cluster_n), resident in itertools.product(
-        (64, 128, 192, 256), (32, 64, 128, 224, 256), (128, 256, 512), clusters, (1, 2)
+        heights, TILE_WIDTHS, (128, 256, 512), clusters, (1, 2)
     ):
-        k = k_bytes // problem.itemsize
-        tiles = Tiles(m, n, k, 0, cluster_m, cluster_n, resident)
-        out_n = n // 2 if problem.gated else n
-        piece, slots = tiles.out_staging(problem.gated, problem.out_itemsize)
-        room = SHARED_MEMORY // resident - 2048 - m * piece * slots * problem.out_itemsize
-        height = min(m, problem.rows)
-        stages = min(MAX_STAGES, (room - (m - height) * k_bytes) // ((height + n) * k_bytes))
-        rows_fit = problem.rows % (m * cluster_m) == 0 or (problem.rows < m == WGMMA_ROWS and cluster_m == 1)
-        registers_fit = (m == 64 or resident == 1) and (n <= 128 or (m <= 128 and resident == 1))
-        if problem.itemsize == 1:  # scales, and FP8's sums, need registers too
-            registers_fit &= n <= (64 if resident == 2 or m == 192 else 256 if m == 128 else 128)
+        tiles = Tiles(m, n, k_bytes // problem.itemsize, 0, cluster_m, cluster_n, resident)
+        height, multiplied = min(m, problem.rows), tiles.consumers * tiles.share
+        piece, slots = tiles.out_staging(problem.widths, problem.gated, problem.out_itemsize)
+        room = SHARED_MEMORY // resident - 2048 - multiplied * piece * slots * problem.out_itemsize
+        stages = min(MAX_STAGES, (room - (multiplied - height) * k_bytes) // ((height + n) * k_bytes))
         if (
-            rows_fit
-            and registers_fit
+            problem.rows % (height * cluster_m) == 0
+            and problem.depth % tiles.k == 0
             and stages >= 3
-            and problem.depth % k == 0
-            and (n != 224 or (m == 128 and problem.gated and problem.itemsize == 2))  # it cuts 14336 in 128
-            and all(width % (out_n * cluster_n) == 0 for width in problem.widths)
+            and piece >= 16
+            and n <= min(problem.widths) * (1 + problem.gated)
+            and _fits_registers(problem, tiles)
         ):
             yield replace(tiles, stages=stages)
 
 
-def estimated_cycles(problem: Problem, tiles: Tiles, sms: int) -> float:
-    """A rough model for shapes that the table lacks: a block waits for its tensor cores or for its copies."""
-    height = min(problem.rows, tiles.m)
-    blocks = problem.rows // height * sum(problem.widths) // tiles.n
+def estimated_us(problem: Problem, tiles: Tiles, sms: int) -> float:
+    height, size = min(problem.rows, tiles.m), problem.itemsize
+    columns = sum(
+        -(-width // tiles.n) for width in ([2 * problem.widths[0]] if problem.gated else problem.widths)
+    )
+    blocks = problem.rows // height * columns
     usable = sms if tiles.cluster_m * tiles.cluster_n < 4 else sms - 12
-    compute = tiles.m * max(tiles.n, 64) / 2048
-    copies = 2 * (height / tiles.cluster_n**0.5 + tiles.n / tiles.cluster_m) / 40
-    overhead = (16 + 8 * (tiles.cluster_m * tiles.cluster_n - 1)) / (tiles.k * problem.itemsize / 2)
-    return math.ceil(blocks / usable) * problem.depth * (max(compute, copies) + 0.1 * copies + overhead)
+    calls = tiles.consumers * tiles.share / 64
+    step = (
+        max(calls * max(tiles.n, 32) / 2, (calls * (64 + tiles.n) + height + tiles.n) / 4) + 64 / tiles.k * 4
+    )
+    on_sm = math.ceil(blocks / usable) * (problem.depth * size / 32 * step + 10 * calls * tiles.n) / 1700
+    memory = sum(problem.widths) * problem.depth * size / 3e6
+    return (on_sm**4 + memory**4) ** 0.25
 
 
 @cache
@@ -107,7 +122,7 @@ def tiles_for(problem: Problem, sms: int) -> Tiles:
     for name in (problem.name, replace(problem, rows=alike).name):
         if name in _table():
             return Tiles(*_table()[name])
-    return min(candidates(problem), key=lambda tiles: estimated_cycles(problem, tiles, sms))
+    return min(candidates(problem), key=lambda tiles: estimated_us(problem, tiles, sms))
 
 
 def fills_gpu(problem: Problem, sms: int) -> bool:

@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, State
+from pallas_kernels.backend import Heads, Projected, Projection, SharedRun, SharedWork, State
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
@@ -30,6 +31,7 @@ class Portable:
 
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
+    shared_block: ClassVar[int | None] = None
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         return False
@@ -59,6 +61,9 @@ class Portable:
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
+    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
+        return onto + self.linear(x, [projection], live, onto.dtype)
+
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
     ) -> jax.Array:
@@ -68,15 +73,9 @@ class Portable:
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
-    def add_rms_norm(
-        self,
-        x: jax.Array,
-        residual: jax.Array | None,
-        weight: jax.Array,
-        eps: float,
-        live: jax.Array,
-        quantizer: Quantizer | None = None,
-    ) -> tuple[Any, jax.Array]:
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+    ) -> Any:
         width = x.shape[1]
 
         def tile(x: jax.Array) -> jax.Array:
@@ -85,9 +84,8 @@ class Portable:
             scale = jnp.sqrt(width / (row_sum(wide * wide) + width * eps))
             return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
 
-        total = x if residual is None else x + residual
-        normed = by_row_tile(tile, total, live, self.on_cpu)
-        return self.quantize(normed, quantizer, live) if quantizer else normed, total
+        normed = by_row_tile(tile, x, live, self.on_cpu)
+        return self.quantize(normed, quantizer, live) if quantizer else normed
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         # Stored as integers, since on a CPU a bfloat16 scatter copies its whole operand.
@@ -103,8 +101,19 @@ class Portable:
     def _tile_tokens(self) -> int:
         return 32 if self.on_cpu else 16
 
+    def plan_sharing(
+        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+    ) -> SharedWork:
+        raise NotImplementedError("The portable backend reads every row's keys apart.")
+
     def plan_attention(
-        self, spans: Spans, rows: int, heads: Heads, max_length: int, decode_only: bool
+        self,
+        spans: Spans,
+        rows: int,
+        heads: Heads,
+        max_length: int,
+        decode_only: bool,
+        shared: jax.Array | None = None,
     ) -> Plan:
         count, size = len(spans.row), self._tile_tokens
 

@@ -15,6 +15,14 @@ def jit(function, early_start=False):
     return jax.jit(function, compiler_options=compiler_options(jax.default_backend(), early_start))
 
 
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def kernels_lowered(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+
+
 def normal(seed, *shape, scale=1.0, dtype=jnp.bfloat16):
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * scale).astype(dtype)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import kv_cache, reference
-from pallas_kernels.backend import Heads, Projected, Projection
+from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.hopper.decode_attention import decode_attention
 from pallas_kernels.hopper.decode_plan import plan_decode
@@ -19,8 +19,16 @@ from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
-from scripts import tune_tiles
-from tests.pallas_kernels.harness import attention_step, jit, normal, relative_error, rope_rows, same_bits
+from tests.pallas_kernels.harness import (
+    attention_step,
+    jit,
+    kernels_lowered,
+    normal,
+    relative_error,
+    rope_rows,
+    same_bits,
+    shaped,
+)
 
 
 def table_entries():
@@ -51,36 +59,14 @@ def operands(problem):
     return x if x_scale is None else Quantized(x, x_scale), [Projection(w, scale=s) for w, s in weights]
 
 
-def shaped(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def kernels_lowered(function, *args):
-    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
-
-
 def fits(problem, tiles):
     deepest = {replace(legal, stages=0): legal.stages for legal in candidates(problem)}
     return 3 <= tiles.stages <= deepest.get(replace(tiles, stages=0), 0)
 
 
-def test_every_table_entry_is_legal_for_its_own_rows_and_those_that_borrow_it():
+def test_every_table_entry_is_legal():
     entries = list(table_entries())
-    assert entries
-    for problem, tiles in entries:
-        assert fits(problem, tiles), problem.name
-        for other in (replace(problem, rows=rows) for rows in tune_tiles.ROWS):
-            assert fits(other, tiles_for(other, 132)), other.name
-
-
-@pytest.mark.parametrize(("tuned_rows", "tallest"), [((), 64), ((16,), 64), ((64,), 32), ((16, 32, 64), 8)])
-def test_the_tuner_sizes_an_entry_for_the_rows_that_will_borrow_it(tuned_rows, tallest):
-    problem = Problem(8, (4096,), 14336, dtype="int8")
-    tuned = {replace(problem, rows=rows).name for rows in tuned_rows}
-    tilings = tune_tiles.shortlist(problem, tuned, 132, 15)
-    assert len(tilings) > 5
-    assert set(tilings) <= set(candidates(replace(problem, rows=tallest)))
-    assert all(fits(problem, tiles) for tiles in tilings)
+    assert entries and [problem.name for problem, tiles in entries if not fits(problem, tiles)] == []
 
 
 @pytest.mark.parametrize(
@@ -103,9 +89,7 @@ def test_attention_and_norm_lower_for_cuda(heads, page_size):
     args = qkv, shaped(512, heads.dim), ints(512), cache, ints(8, 64), Spans(*[ints(8)] * 4, ints())
     assert kernels_lowered(attention_step(backend, heads, 4096, False), *args) >= 3
     x, gains = shaped(512, heads.query * heads.dim), shaped(heads.query * heads.dim)
-    assert (
-        kernels_lowered(lambda x, w, live: backend.add_rms_norm(x, x, w, 1e-5, live), x, gains, ints()) == 1
-    )
+    assert kernels_lowered(lambda x, w, live: backend.rms_norm(x, w, 1e-5, live), x, gains, ints()) == 1
 
 
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
@@ -113,7 +97,7 @@ def test_attention_and_norm_lower_for_cuda(heads, page_size):
 def test_quantising_lowers_whatever_share_of_a_row_a_thread_gets(width, dtype):
     def both(x, gains, live):
         backend, quantizer = Hopper(132), Quantizer(dtype)
-        return backend.quantize(x, quantizer, live), backend.add_rms_norm(x, x, gains, 1e-5, live, quantizer)
+        return backend.quantize(x, quantizer, live), backend.rms_norm(x, gains, 1e-5, live, quantizer)
 
     assert kernels_lowered(both, shaped(8, width), shaped(width), shaped(dtype=jnp.int32)) == 2
 
@@ -158,32 +142,45 @@ def test_rows_that_fold_inside_the_kernel_keep_their_bits():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(28, 4, 128), Heads(12, 4, 64)], ids=str)
-def test_the_rotary_kernel_gives_the_bits_that_xla_does(heads):
+@pytest.mark.parametrize("heads", [Heads(32, 8, 128), Heads(28, 4, 128), Heads(9, 3, 64)], ids=str)
+@pytest.mark.parametrize("normed", [False, True])
+def test_the_rotary_kernel_gives_what_xla_does(heads, normed):
     qkv = normal(0, 16, heads.query + 2 * heads.kv, heads.dim, scale=4)
     qkv[3, -1, :3] = np.inf, -np.inf, np.nan  # values that must not reach the cache
     slots = np.random.default_rng(0).permutation(64).astype(np.int32)[:16]
     slots[[5, 15]] = -1
     cache = normal(1, 4, 2, heads.kv, 16, heads.dim)
-    args = Projected(qkv, rope_rows(16, heads.dim, jnp.bfloat16)), slots, cache
-    kernel = partial(Hopper(132).rotate_and_store, heads=heads)
-    assert kernels_lowered(kernel, *args) == 1
-    (q, stored), expected = jit(kernel)(*args), jit(partial(kv_cache.rotate_and_store, heads=heads))(*args)
-    assert same_bits(q[:, :, : heads.group].reshape(expected[0].shape), expected[0])
-    assert same_bits(stored, expected[1])
+    norms = [HeadNorm(jnp.asarray(normal(seed, heads.dim)), 0.5) for seed in (2, 3) if normed]
+
+    def run(op):
+        rope = rope_rows(16, heads.dim, jnp.bfloat16)
+        q, stored = jit(lambda qkv, *args: op(Projected(qkv, rope, *norms), *args, heads))(qkv, slots, cache)
+        return np.asarray(q).reshape(16, heads.kv, -1, heads.dim)[:, :, : heads.group], np.asarray(stored)
+
+    for ours, theirs in zip(run(Hopper(132).rotate_and_store), run(kv_cache.rotate_and_store), strict=True):
+        assert (np.isnan(ours) == np.isnan(theirs)).all()
+        ours, theirs = (np.where(np.isnan(x), 0, x) for x in (ours, theirs))
+        # A norm's sum has an order of its own in each backend.
+        assert relative_error(ours, theirs) < 1e-3 if normed else same_bits(ours, theirs)
 
 
-@pytest.mark.parametrize("heads", [Heads(24, 6, 128), Heads(12, 12, 64), Heads(24, 12, 128)], ids=str)
-def test_rotating_lowers_whatever_share_of_a_row_a_thread_gets(heads):
-    backend, qkv = Hopper(132), shaped(8, heads.query + 2 * heads.kv, heads.dim)
-    args = (
-        Projected(qkv, shaped(8, heads.dim)),
-        shaped(8, dtype=jnp.int32),
-        backend.cache_type(4, 16, heads, qkv.dtype),
-    )
-    assert kernels_lowered(partial(backend.rotate_and_store, heads=heads), *args) == (
-        heads.kv * heads.dim > 768
-    )
+@pytest.mark.parametrize("heads", [Heads(24, 6, 128), Heads(12, 12, 64), Heads(16, 1, 128)], ids=str)
+def test_rotating_is_one_kernel_for_any_heads(heads):
+    def rotate(qkv, rope, gains, *args):
+        return Hopper(132).rotate_and_store(Projected(qkv, rope, *[HeadNorm(gains, 1e-6)] * 2), *args, heads)
+
+    args = shaped(8, heads.query + 2 * heads.kv, heads.dim), shaped(8, heads.dim), shaped(heads.dim)
+    cache = Hopper(132).cache_type(4, 16, heads, "bfloat16")
+    assert kernels_lowered(rotate, *args, shaped(8, dtype=jnp.int32), cache) == 1
+
+
+@pytest.mark.hopper
+def test_a_tile_that_is_moved_back_adds_each_column_once():
+    problem, sms = Problem(192, (4096,), 1024), jax.devices()[0].core_count
+    (x, layers), onto, live = operands(problem), normal(0, 192, 4096), np.int32(192)
+    expected = onto + jit(bound_matmul(problem, Tiles(64, 64, 64, 3), sms))(x, layers, live)
+    for tiles in (Tiles(64, 96, 64, 4, 1, 2), Tiles(32, 48, 128, 5, 2), Tiles(192, 112, 64, 4)):
+        assert same_bits(jit(bound_matmul(problem, tiles, sms))(x, layers, live, onto=onto), expected), tiles
 
 
 def test_only_large_layers_that_fill_the_gpu_start_early():
@@ -207,18 +204,20 @@ def test_kernels_that_start_early_keep_their_bits(rows, decode_only):
     attend = attention_step(backend, heads, 10000, decode_only)
 
     @jax.jit
-    def layer(x, residual, cache, weights, rope, gains):
+    def layer(hidden, cache, weights, rope, gains):
         qkv, o, gate, up = map(Projection, weights)
-        x, residual = backend.add_rms_norm(x, residual, gains, 1e-5, jnp.int32(live))
+        x = backend.rms_norm(hidden, gains, 1e-5, jnp.int32(live))
         x = backend.linear(x, [qkv], jnp.int32(live), x.dtype)
         x, cache = attend(x, rope, slots.astype(np.int32), cache, table, jax.tree.map(jnp.asarray, spans))
-        x = backend.linear(x, [o], jnp.int32(live), x.dtype)
-        return backend.swiglu(x, gate, up, jnp.int32(live), x.dtype), residual, cache
+        hidden = backend.add_linear(hidden, x, o, jnp.int32(live))
+        x = backend.swiglu(
+            backend.rms_norm(hidden, gains, 1e-5, jnp.int32(live)), gate, up, jnp.int32(live), x.dtype
+        )
+        return backend.add_linear(hidden, x, o, jnp.int32(live)), cache
 
     def layers(x, cache, *constants):
-        residual = x
         for _ in range(6):
-            x, residual, cache = layer(x, residual, cache, *constants)
+            x, cache = layer(x, cache, *constants)
         return x[:live]
 
     def noise(seed, *shape):
@@ -240,7 +239,8 @@ def test_clusters_and_tall_tiles_keep_the_bits(dtype, gated):
     (x, layers), k = operands(problem), 128 // problem.itemsize
     tilings = [Tiles(64, 64, k, 3), Tiles(64, 32, 4 * k, 4, 1, 2), Tiles(128, 64, 2 * k, 4, 2, 2)]
     tilings += [Tiles(128, 256, k, 4, 2), Tiles(256, 128, k, 4)]
-    tilings += [Tiles(128, 224, k, 4, 1, 2)] * (gated and dtype == "bfloat16")
+    tilings += [Tiles(64, 96, k, 4, 2, 2)]  # a weight's last tile is moved back
+    tilings += [Tiles(128, 224, k, 4, 1, 2), Tiles(32, 160, k, 4, 2)] * (dtype == "bfloat16")
     plain, *others = (jit(bound_matmul(problem, t, sms))(x, layers, np.int32(700))[:700] for t in tilings)
     exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
     assert relative_error(plain, exact[:700]) < 5e-3

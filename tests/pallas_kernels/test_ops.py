@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import reference
-from pallas_kernels.backend import Heads, Projection
+from pallas_kernels.backend import SKIP_PADDING_FROM, Heads, Projection
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
 from pallas_kernels.portable.dense import LEAST_BFLOAT16_ROWS
@@ -103,7 +103,7 @@ def test_quantize(setting, quantizer):
     x, gains = normal(0, 64, 576, dtype=dtype) + dtype(0.5), normal(1, 576, dtype=dtype)
 
     def op(x, live):
-        normed, fused = (backend.add_rms_norm(x, x, gains, 1e-5, live, q)[0] for q in (None, quantizer))
+        normed, fused = (backend.rms_norm(x, gains, 1e-5, live, q) for q in (None, quantizer))
         return backend.quantize(x, quantizer, live), backend.quantize(normed, quantizer, live), fused
 
     ours, after_norm, fused = jit(op)(x, np.int32(64))
@@ -150,15 +150,26 @@ def test_int8_sums_are_exact_beyond_what_float32_holds(setting):
 
 
 @pytest.mark.parametrize("width", [576, 4096])
-def test_add_rms_norm(setting, width):
+def test_rms_norm(setting, width):
     backend, dtype = setting
-    (x, residual), weight = normal(0, 2, 1024, width, scale=0.01, dtype=dtype), normal(1, width, dtype=dtype)
+    x, weight = normal(0, 1024, width, scale=0.01, dtype=dtype), normal(1, width, dtype=dtype)
+    expected = reference.rms_norm(jnp.asarray(x), weight, 1e-5)
+    check_rows(lambda live, x: backend.rms_norm(x, weight, 1e-5, live), expected, TOLERANCE[dtype], x)
 
-    def op(live, x, residual):
-        return jnp.hstack(backend.add_rms_norm(x, residual, weight, 1e-5, live))
 
-    expected = np.hstack(reference.add_rms_norm(jnp.asarray(x), residual, weight, 1e-5))
-    check_rows(op, expected, TOLERANCE[dtype], x, residual)
+@pytest.mark.parametrize("rows", [8, SKIP_PADDING_FROM])
+def test_add_linear_adds_the_rounded_projection(setting, rows):
+    backend, dtype = setting
+    x, onto = normal(0, 2, rows, 576, dtype=dtype)
+    layer = projection(1, 576, 576, dtype, bias=True)
+    ready = packed(backend, layer)
+    add = jit(lambda onto, x, live: backend.add_linear(onto, x, ready, live))
+    alone = jit(lambda x: backend.linear(x, [ready], jnp.int32(rows), dtype))(x)
+    assert same_bits(add(onto, x, np.int32(rows)), onto + np.asarray(alone))
+    assert (
+        relative_error(add(onto, x, np.int32(rows)), reference.add_linear(onto, x, layer)) < TOLERANCE[dtype]
+    )
+    assert rows < SKIP_PADDING_FROM or same_bits(add(onto, x, np.int32(0)), onto)
 
 
 def projections(heads, lengths, dtype):

@@ -12,12 +12,11 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.llama import DecoderLayer, StepContext, attention_heads
 from jaxinfer.models.parts import Part
-from pallas_kernels.backend import SEGMENT
+from pallas_kernels.backend import SEGMENT, SharedRun
 from pallas_kernels.context import CONTEXT_AXIS, SplitContext, WholeContext
 from pallas_kernels.hopper import Hopper
-from pallas_kernels.options import compiler_options
 from pallas_kernels.portable import Portable
-from tests.pallas_kernels.harness import lay_out, normal, rope_rows, same_bits
+from tests.pallas_kernels.harness import jit, lay_out, normal, rope_rows, same_bits
 
 SHAPE = {"model_type": "qwen2", "vocab_size": 256, "hidden_size": 512, "intermediate_size": 1024}
 SHAPE |= {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
@@ -28,8 +27,9 @@ STEPS = [
     (1024, [], [(0, 0, 500), (1, 0, 511)]),
     (1024, [(1, 511)], [(0, 500, 1500)]),
     (1024, [(1, 512)], [(0, 1500, 1700), (2, 0, 3)]),
-    (8, [(0, 1700), (1, 513), (2, 3)], []),
+    (8, [(0, 1700), (1, 513), (2, 3), (0, 1701)], []),
 ]
+SHARED = SharedRun([0, 3], 0, 1664)  # tensor ranks read these rows of the last step together
 
 
 class InTurn:
@@ -76,17 +76,14 @@ def outputs(backend, config, shards, ranks):
     kind = backend.cache_type(3 * PAGES, PAGE, heads, build.dtype)
     cache = jnp.zeros((ranks, shards, *kind.shape), kind.dtype)
 
-    # XLA would point an in-place kernel at its slice of `sequential_vmap`'s result, and lose the rows that
-    # the kernel leaves alone.
-    options = compiler_options(jax.default_backend()) | {"xla_gpu_enable_dynamic_slice_fusion": False}
-
-    @partial(jax.jit, compiler_options=options)
-    def step(weights, cache, table, x, rope, slots, spans):
+    @jit
+    def step(weights, cache, table, x, rope, slots, spans, shared):
         def on_a_device(weights, cache):
-            plans = {0: context.plan(spans, len(x), heads, decode_only=len(x) == 8)}
+            plans = {0: context.plan(spans, len(x), heads, len(x) == 8, shared)}
             rows = StepContext((spans.row + spans.count).max(), rope, context.own_slots(slots), plans)
-            out, _, cache, _ = part.bind(weights)(x, x, cache, table, rows)
-            return out, cache
+            layer = part.bind(weights)
+            attended, cache = layer.attend(x, cache, table, rows)
+            return layer.complete(x, attended, rows.live), cache
 
         by_shard = jax.vmap(on_a_device, axis_name=TENSOR_AXIS)
         return jax.vmap(by_shard, (None, 0), axis_name=CONTEXT_AXIS)(weights, cache)
@@ -96,7 +93,10 @@ def outputs(backend, config, shards, ranks):
         for sequence, at, here in places:
             position[here], slots[here] = at, table[sequence, at // PAGE] * PAGE + at % PAGE
         rope = rope_rows(length, heads.dim, build.dtype)[position]
-        out, cache = step(weights, cache, table, normal(seed, rows, 512), rope, slots, spans)
+        shared = None
+        if rows == 8 and ranks == 1 < shards:
+            shared = backend.plan_sharing([SHARED], np.zeros(4, int), rows, heads, length).numbers
+        out, cache = step(weights, cache, table, normal(seed, rows, 512), rope, slots, spans, shared)
         yield np.asarray(out).reshape(ranks * shards, rows, -1)[:, slots >= 0]
 
 

@@ -24,6 +24,7 @@ NO_DRAFT = -1  # a token that no draw equals
 
 class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the model's layers whose input it needs
+    reads_final_states = False  # of all rows, and not only of those that draw a token
     weights: Weights | None = None
     # For tests: takes a pass's index, seats, predicted positions and logits over the model's vocabulary.
     observe: Callable[[int, jax.Array, jax.Array, jax.Array], None] | None = None

@@ -54,7 +54,7 @@ class DraftModel(Drafter):
     ) -> None:
         batch = pack_batch(spans, len(spans) * bucket[1], self._layout.span_capacity(*bucket))
         args = frame.draft_memory, frame.seats, self._programs.upload(batch), bucket
-        frame.seats = self._decoder.run(frame.run, *args, advance=False).seats
+        frame.seats = self._decoder.run(frame.run, *args, advance=False, read=[]).seats
 
     def _head(self, frame: Frame, rows: int, size: int) -> tuple[jax.Array, Targets]:
         return self._decoder.logits(frame.run, frame.draft_memory, list(range(rows)), size, self._vocab_size)

@@ -55,7 +55,7 @@ class Eagle(Drafter):
         self._part = Part(partial(EagleHead, config, self._build), 1)
         self._slots, self._signature = self._part.slots(""), signature(config, model.signature)
         self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._slots)
-        self.taps = config.taps
+        self.taps, self.reads_final_states = config.taps, not config.taps
 
     def allocate(self) -> EagleMemory:
         decoder, layout = self._config.decoder, self._layout

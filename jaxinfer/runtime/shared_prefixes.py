@@ -1,0 +1,86 @@
+"""Decides, step by step, which one-token rows read a common prefix together. It changes no bit."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxinfer.engine.request import Request
+from jaxinfer.engine.scheduler import Step
+from jaxinfer.engine.stats import Stats
+from jaxinfer.models.llama import attention_heads
+from jaxinfer.runtime.decoder import Decoder
+from jaxinfer.runtime.forward import SharedPlans
+from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.programs import Programs
+from pallas_kernels.backend import SharedRun, SharedWork
+from pallas_kernels.sharing import PageTables, shared_runs
+
+LEAST_SAVED_KEYS = 4096  # below this, the GPU's cache serves the repeats sooner than more kernels would
+PLAN_STEPS = 32  # an old plan stays right, but misses what drafts and windows have gained since
+
+
+class _Plan(NamedTuple):
+    requests: list[Request]  # of each row
+    rows: int
+    made_at: int
+    work: SharedWork | None = None  # for the layers that see furthest back
+    on_device: SharedPlans = {}  # noqa: RUF012
+
+
+class SharedPrefixes:
+    def __init__(self, programs: Programs, model: Decoder, layout: Layout, stats: Stats, block: int) -> None:
+        self._programs, self._layout, self._stats, self._block = programs, layout, stats, block
+        self._backend = model.build.backend
+        windows = {layer.window for layer in model.config.layers}
+        self._heads = [
+            attention_heads(model.config, model.build.shards, window)
+            for window in sorted(windows, key=lambda window: -(window or layout.table_length))
+        ]
+        self._plan = _Plan([], 0, 0)
+
+    def plans_for(self, step: Step, rows: int) -> SharedPlans:
+        """`rows` is the most one-token rows that the step's bucket holds. Empty if sharing would not pay."""
+        decodes, plan = step.chunks[: step.decodes], self._plan
+        requests = [chunk.request for chunk in decodes]
+        # Pages are only added to a running request, so only an admission can change who shares them.
+        fresh = not step.admitted and self._stats.steps - plan.made_at < PLAN_STEPS
+        reusable = fresh and (requests, rows) == plan[:2]
+        if reusable and not plan.work:
+            return {}
+        # The device may have rejected drafts that the host still counts.
+        settled = [max(chunk.position - chunk.draft - chunk.request.unsettled, 0) for chunk in decodes]
+        if not reusable:
+            plan = self._plan = self._make_plan(requests, settled, rows)
+        if plan.work:
+            self._stats.shared_key_reads += plan.work.keys_saved(_lowest(settled, self._heads[0].window))
+        return plan.on_device
+
+    def empty_plans(self, rows: int) -> SharedPlans:
+        """For compiling."""
+        return self._upload(self._work([], [], rows))
+
+    def _make_plan(self, requests: list[Request], settled: list[int], rows: int) -> _Plan:
+        plan = _Plan(requests, rows, self._stats.steps)
+        tables = PageTables([request.pages for request in requests], settled, self._layout.limits.page_size)
+        if runs := shared_runs(tables, self._block):
+            work = self._work(runs, settled, rows)
+            if work[0].keys_saved(_lowest(settled, self._heads[0].window)) >= LEAST_SAVED_KEYS:
+                return plan._replace(work=work[0], on_device=self._upload(work))
+        return plan
+
+    def _work(self, runs: list[SharedRun], settled: list[int], rows: int) -> list[SharedWork]:
+        length = self._layout.table_length
+        return [
+            self._backend.plan_sharing(runs, _lowest(settled, heads.window), rows, heads, length)
+            for heads in self._heads
+        ]
+
+    def _upload(self, work: list[SharedWork]) -> dict[int, jax.Array]:
+        pairs = zip(self._heads, work, strict=True)
+        return {heads.window or 0: self._programs.upload(own.numbers) for heads, own in pairs}
+
+
+def _lowest(positions: list[int], window: int | None) -> np.ndarray:
+    """The first key that each of these positions sees."""
+    return (np.array(positions) - window + 1).clip(0) if window else np.zeros(len(positions), int)

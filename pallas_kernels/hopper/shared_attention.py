@@ -1,0 +1,161 @@
+"""Attention to the keys that several one-token rows share: one pass, with the rows' queries side by side."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.backend import SEGMENT, State
+from pallas_kernels.hopper import online_softmax as softmax
+from pallas_kernels.hopper.common import (
+    WGMMA_ROWS,
+    Ref,
+    await_inputs,
+    call_kernel,
+    compiler_params,
+    let_next_start,
+    load_as,
+    swizzled,
+)
+from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair, States
+from pallas_kernels.hopper.fold import STATE_WIDTH, fold_shared
+from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types
+from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedPlan, SharedSizes
+from pallas_kernels.spans import Spans
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Placed:
+    """The host's plan, and what the device adds for each item."""
+
+    sizes: SharedSizes = field(metadata={"static": True})
+    plan: SharedPlan
+    sequences: jax.Array  # its row of the page table
+    lowest: jax.Array | None  # under a window, the first key of each of its queries
+    latest: jax.Array | None  # the largest of those
+
+
+def place_shared(numbers: jax.Array, spans: Spans, sizes: SharedSizes) -> Placed:
+    plan, heads = sizes.unpack(numbers), sizes.heads
+    sequences = spans.sequence[plan.members[:, 0]]
+    if not heads.window:
+        return Placed(sizes, plan, sequences, None, None)
+    consumer, within = jnp.divmod(jnp.arange(SLAB_ROWS), WGMMA_ROWS)
+    member = consumer * sizes.share + jnp.minimum(within // heads.group, sizes.share - 1)
+    lowest = spans.first_visible(heads.window)[plan.members[:, member]]
+    return Placed(sizes, plan, sequences, lowest, lowest.max(1))
+
+
+def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed: Placed) -> State:
+    """The states that the plan's `resume` names, as `[kv_heads, states, ...]`. `q` is `grouped`."""
+    plan, sizes, heads, page_size = placed.plan, placed.sizes, placed.sizes.heads, cache.shape[3]
+
+    def shared_kernel(
+        q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_refs: Any, state_refs: State, *scratch: Any
+    ) -> None:
+        lanes_ref, items_ref, members_ref, sequences_ref, lowest_ref, latest_ref = work_refs
+        gathered, arrived, queries, keys, values, turn = scratch
+        lane, head, wg = lax.axis_index("lane"), lax.axis_index("head"), lax.axis_index("wg")
+        pair = ConsumerPair(keys, values, turn)
+        let_next_start()
+        await_inputs()
+        own_items = lanes_ref[lane], lanes_ref[lane + 1]
+
+        def read(index: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+            item: Any = Item(*(items_ref[index, i] for i in range(len(Item._fields))))
+            return item, lax.div(item.first, BLOCK), lax.div(item.end, BLOCK)
+
+        def produce(index: jax.Array, done: jax.Array) -> jax.Array:
+            (item, begin, end), pages = read(index), table_ref.at[sequences_ref[index]]
+
+            @pl.loop(begin, end)
+            def _(block: jax.Array) -> None:
+                slot = (done + block - begin) & 1
+                fetch_block(cache_ref, pages, head, block, item.end - 1, [keys, values], slot, page_size)
+
+            return done + end - begin
+
+        def gather_queries(index: jax.Array) -> None:
+            """Swizzled memory takes only whole groups of rows, so they go through plain memory first."""
+
+            @pl.loop(0, sizes.share, unroll=math.gcd(sizes.share, 4))
+            def _(i: jax.Array) -> None:
+                source = q_ref.at[members_ref[index, wg * sizes.share + i], head, : heads.group]
+                target = gathered.at[wg, pl.ds(i * heads.group, heads.group)]
+                plgpu.copy_gmem_to_smem(source, target, arrived.at[wg])
+
+        def consume(index: jax.Array, done: jax.Array) -> jax.Array:
+            item, begin, end = read(index)
+            plgpu.barrier_wait(arrived.at[wg])
+            queries[wg] = load_as(gathered.at[wg], softmax.WGMMA)
+            plgpu.commit_smem()
+            pl.when(index + 1 < own_items[1])(lambda: gather_queries(index + 1))
+
+            def close(segment: jax.Array, states: States) -> State:
+                folded, slab = softmax.fold(*states), item.slab + segment - item.first_stored
+
+                @pl.when((slab >= item.slab) & (wg * sizes.share < item.members))
+                def _() -> None:
+                    at = pl.ds(slab * SLAB_ROWS + wg * WGMMA_ROWS, WGMMA_ROWS)
+                    state_refs.acc[head, at, : heads.dim] = folded.acc
+                    state_refs.top[head, at], state_refs.total[head, at] = folded.top, folded.total
+
+                return lax.cond(slab < item.slab, lambda: folded, lambda: softmax.fresh(heads.dim))
+
+            def step(block: jax.Array, states: States) -> States:
+                def visible() -> jax.Array:
+                    own = lowest_ref.at[index, pl.ds(wg * WGMMA_ROWS, WGMMA_ROWS)]
+                    first = load_as(own, softmax.COLUMN) - block * BLOCK
+                    return softmax.index(1) >= softmax.per_row(first, softmax.index(1))
+
+                segment, offset = lax.div(block, SEGMENT // BLOCK), lax.rem(block, SEGMENT // BLOCK)
+                return pair.attend_block(
+                    queries.at[wg],
+                    (done + block - begin) & 1,
+                    states,
+                    ((block > begin) & (offset == 0), lambda *states: close(segment - 1, states)),
+                    (block * BLOCK < latest_ref[index], visible) if heads.window else None,
+                )
+
+            states = lax.fori_loop(begin, end, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
+            close(lax.div(item.end - 1, SEGMENT), states)
+            return done + end - begin
+
+        def consumer() -> None:
+            pl.when(own_items[0] < own_items[1])(lambda: gather_queries(own_items[0]))
+            lax.fori_loop(*own_items, consume, jnp.int32(0))
+
+        pair.run(lambda: lax.fori_loop(*own_items, produce, jnp.int32(0)), consumer)
+
+    lead, tile = (heads.kv, sizes.state_count), (CONSUMERS, WGMMA_ROWS, heads.dim)
+    states = call_kernel(
+        shared_kernel,
+        (
+            q,
+            cache,
+            page_table,
+            (plan.lanes, plan.items, plan.members, placed.sequences, placed.lowest, placed.latest),
+        ),
+        State(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead))),
+        [
+            plgpu.SMEM(tile, q.dtype),
+            plgpu.Barrier(num_arrivals=sizes.share, num_barriers=CONSUMERS),
+            swizzled(tile, q.dtype),
+            *kv_ring_types(cache, page_size, CONSUMERS),
+            plgpu.Barrier(num_barriers=CONSUMERS),
+        ],
+        grid=(sizes.lanes, heads.kv),
+        grid_names=("lane", "head"),
+        num_threads=CONSUMERS + 1,
+        thread_name="wg",
+        name="shared",
+        params=compiler_params(),
+    )
+    return fold_shared(states, plan.states, plan.parts, plan.resume, heads)
