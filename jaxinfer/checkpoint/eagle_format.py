@@ -51,7 +51,7 @@ def read_config(
     settings: Mapping[str, Any], method: str, names: Collection[str] | None, target_layers: int
 ) -> EagleConfig:
     """From a config.json and the names of the stored tensors, which dummy weights do not have."""
-    decoder = _read_decoder(settings)
+    decoder = _read_decoder(settings, names)
     if method == "eagle":
         # The original code has a bias unless told otherwise, but vLLM's checkpoints leave it out untold.
         bias = flag(settings, "bias") if "bias" in settings else names is None or FC_BIAS in names
@@ -63,6 +63,8 @@ def read_config(
         raise ValueError(f"draft_vocab_size ({draft_vocab_size}) exceeds vocab_size ({decoder.vocab_size})")
     target_hidden_size = count(settings, "target_hidden_size", decoder.hidden_size)
     switches = {key: flag(settings, key) for key in _SWITCHES}
+    if "speculators_model_type" in settings:  # as in vLLM, which such heads are made for
+        switches["norm_before_residual"] = flag(settings, "norm_before_residual", True)
     if switches["norm_before_fc"] and switches["fc_norm"]:
         raise ValueError("norm_before_fc and fc_norm exclude each other; set one of them")
     return EagleConfig(
@@ -120,7 +122,7 @@ def _read_offsets(config: EagleConfig, stored: StoredTensor | None, source: str)
     return offsets.astype(np.int32)
 
 
-def _read_decoder(settings: Mapping[str, Any]) -> ModelConfig:
+def _read_decoder(settings: Mapping[str, Any], names: Collection[str] | None) -> ModelConfig:
     layer: Any = settings
     if "speculators_model_type" in settings:
         if (kind := settings["speculators_model_type"]) != "eagle3":
@@ -135,21 +137,32 @@ def _read_decoder(settings: Mapping[str, Any]) -> ModelConfig:
     if settings.get("quantization_config") or layer.get("quantization_config"):
         raise ValueError("quantization_config is not supported for EAGLE; use the unquantised head")
     # Each training library has its own name for the architecture.
-    return ModelConfig.from_hf(
-        {**layer, "architectures": None, "num_hidden_layers": 1, "tie_word_embeddings": False}
-    )
+    own: dict[str, Any] = {"architectures": None, "num_hidden_layers": 1, "tie_word_embeddings": False}
+    if isinstance(kinds := layer.get("layer_types"), list):  # they may be the target's
+        own["layer_types"] = kinds[:1]
+    if _is_llama_layer(settings, names):
+        own["model_type"] = "llama"
+    return ModelConfig.from_hf({**layer, **own})
+
+
+def _is_llama_layer(settings: Mapping[str, Any], names: Collection[str] | None) -> bool:
+    """SpecForge trains a Llama layer for any target, and may write the target's model_type beside it."""
+    family = settings.get("model_type")
+    if "speculators_model_type" in settings:
+        return False
+    if names is not None and family in ("qwen2", "qwen3"):
+        mark = "q_proj.bias" if family == "qwen2" else "q_norm.weight"
+        return f"layers.0.self_attn.{mark}" not in names
+    return family != "mistral" and settings.get("architectures") == ["LlamaForCausalLMEagle3"]
 
 
 def _read_taps(settings: Mapping[str, Any], target_layers: int) -> tuple[int, ...]:
-    taps = settings.get(TAPS_KEY)
+    taps, shift, nested = settings.get(TAPS_KEY), 0, settings.get("eagle_config")
+    if taps is None and isinstance(nested, Mapping):
+        # SpecForge and SGLang name the layers that the states leave.
+        taps, shift = nested.get(TAPS_KEY) or None, 1
     if taps is None:
-        nested = settings.get("eagle_config")
-        if isinstance(nested, Mapping) and nested.get(TAPS_KEY):
-            raise ValueError(
-                f"eagle_config.{TAPS_KEY} may name the layers that states enter or those that they leave; "
-                f"add a top-level {TAPS_KEY} with the layers that they enter"
-            )
         return 2, target_layers // 2, target_layers - 3
     if not isinstance(taps, list) or not taps or any(type(tap) is not int for tap in taps):
         raise ValueError(f"{TAPS_KEY} must be a list of the target's layers, not {taps!r}")
-    return tuple(taps)
+    return tuple(tap + shift for tap in taps)

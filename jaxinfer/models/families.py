@@ -7,7 +7,7 @@ from jaxinfer.models._settings import count, flag
 
 _ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", "LLaMAForCausalLM"),  # the first conversions spell it the second way
-    "mistral": ("MistralForCausalLM",),
+    "mistral": ("MistralForCausalLM", "MinistralForCausalLM"),
     "qwen2": ("Qwen2ForCausalLM",),
     "qwen3": ("Qwen3ForCausalLM",),
 }
@@ -29,6 +29,8 @@ _DEFAULTS: dict[str, dict[str, int]] = {
 def with_family_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses a model of any other family."""
     family, architectures = config.get("model_type"), config.get("architectures")
+    if family == "ministral":  # transformers' name for a Mistral with layer_types, once it has saved one
+        family = "mistral"
     if not isinstance(family, str) or family not in _ARCHITECTURES:
         experts = any(config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
         raise ValueError(
@@ -44,7 +46,7 @@ def with_family_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
             "dual_chunk_attention_config is not supported; remove it to use plain attention, "
             "as transformers does"
         )
-    return _DEFAULTS[family] | dict(config)
+    return _DEFAULTS[family] | dict(config) | {"model_type": family}
 
 
 def layer_features(config: Mapping[str, Any]) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """Rotary position embeddings: their settings, and their table, which is built on the host."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from jaxinfer.models._settings import count, flag, number
 
 if TYPE_CHECKING:
     from jaxinfer.models.config import ModelConfig
+
+logger = logging.getLogger("jaxinfer")
 
 _BLOCK_ROWS = 256
 
@@ -34,15 +37,21 @@ class RopeConfig:
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any], trained_length: int) -> "RopeConfig":
-        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-        rope = config.get(key) or {}
-        if not isinstance(rope, Mapping) or any(isinstance(value, Mapping) for value in rope.values()):
-            raise ValueError(f"{key} must be one flat object for all layers, not {rope!r}")
-        for settings in (config, rope):
+        scaling, parameters = _flat(config, "rope_scaling"), _flat(config, "rope_parameters")
+        rope, places = scaling or parameters, (scaling, parameters, config)
+        for settings in places:
             if (share := settings.get("partial_rotary_factor")) not in (None, 1):
                 raise ValueError(f"partial_rotary_factor={share!r} is not supported; only 1.0 is")
         kind = rope.get("rope_type", rope.get("type", "default"))
-        theta = number(config if rope.get("rope_theta") is None else rope, "rope_theta", 10000.0)
+        # transformers forgets the theta of rope_parameters once a user adds rope_scaling.
+        thetas = [settings for settings in places if settings.get("rope_theta") is not None]
+        theta = number(thetas[0] if thetas else {}, "rope_theta", 10000.0)
+        if any(settings["rope_theta"] != theta for settings in thetas):
+            logger.warning(f"config.json has several values of rope_theta, and {theta} wins. Keep only one.")
+        if rope.get("type", kind) != kind or (kind == "default" and rope.get("factor") not in (None, 1)):
+            logger.warning(
+                f"config.json's RoPE, {dict(rope)}, is read as {kind!r}. Name its kind in rope_type."
+            )
         if kind == "default":
             return cls(kind, theta)
         if kind == "linear":
@@ -67,6 +76,13 @@ class RopeConfig:
             # Qwen's users add yarn to a config whose max_position_embeddings they leave alone.
             return max(trained_length, int(self.original_length * self.factor))
         return trained_length  # a llama3 config already states its extended length
+
+
+def _flat(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    rope = config.get(key) or {}
+    if not isinstance(rope, Mapping) or any(isinstance(value, Mapping) for value in rope.values()):
+        raise ValueError(f"{key} must be one flat object for all layers, not {rope!r}")
+    return rope
 
 
 def _read_yarn(

@@ -33,7 +33,10 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
         {"num_key_value_heads": 2, "head_dim": 32, "tie_word_embeddings": True, "rms_norm_eps": 1e-5},
         {"rope_theta": 500000, "rope_scaling": {"type": "linear", "factor": 2}},
         {"rope_theta": 5.0, "rope_parameters": {"rope_type": "default", "rope_theta": 7.0}},
-        {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_parameters": {"rope_theta": 7.0}},
+        {
+            "rope_scaling": {"type": "linear", "factor": 2.0, "rope_theta": 6},
+            "rope_parameters": {"rope_theta": 7.0},
+        },
         {"rope_scaling": LLAMA3},
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 512}},
         {"attention_bias": True},
@@ -41,6 +44,10 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
         {"model_type": "mistral", "num_attention_heads": 24},
         MISTRAL | {"sliding_window": None, "attention_bias": True, "mlp_bias": True},
         MISTRAL | {"sliding_window": 9, "head_dim": 8} | LAYER_TYPES,
+        {"model_type": "ministral", "num_attention_heads": 24, "head_dim": 8},
+        MISTRAL
+        | {"model_type": "ministral", "architectures": ["MinistralForCausalLM"], "head_dim": 8}
+        | LAYER_TYPES,
         {"model_type": "qwen2", "num_attention_heads": 64, "hidden_size": 128, "attention_bias": True},
         QWEN2 | {"num_key_value_heads": None, "sliding_window": 9, "max_window_layers": 0},
         QWEN2 | {"use_sliding_window": True, "num_hidden_layers": 30},
@@ -59,6 +66,34 @@ def test_a_null_does_not_hide_the_value_that_the_other_place_gives():
     nested = {"rope_theta": 5e5, "rope_scaling": YARN | {"rope_theta": None}}
     rope = ModelConfig.from_hf(MINIMAL | nested | {"original_max_position_embeddings": None}).rope
     assert (rope.theta, rope.original_length) == (5e5, 500)
+
+
+def test_rope_scaling_that_is_added_to_rope_parameters_keeps_theta(caplog):
+    saved = MINIMAL | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    rope = ModelConfig.from_hf(saved | {"rope_scaling": YARN}).rope
+    assert (rope.kind, rope.theta, caplog.text) == ("yarn", 1e6, "")
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"rope_parameters": {"rope_type": "default"} | YARN}, "read as 'default'"),
+        ({"rope_scaling": {"factor": 4}}, "read as 'default'"),
+        ({"rope_theta": 5.0, "rope_parameters": {"rope_theta": 7.0}}, "7.0 wins"),
+    ],
+)
+def test_a_rope_setting_that_has_no_effect_is_warned_of(caplog, changes, warning):
+    ModelConfig.from_hf(MINIMAL | changes)
+    assert warning in caplog.text
+
+
+def test_a_ministral_is_the_same_model_once_transformers_has_saved_it(tmp_path):
+    published = MINIMAL | MISTRAL | LAYER_TYPES | {"architectures": ["MistralForCausalLM"], "head_dim": 8}
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    assert saved["model_type"] == "ministral"
+    assert ModelConfig.from_hf(saved) == ModelConfig.from_hf(published)
 
 
 def assert_reads_as_transformers(settings):
@@ -159,6 +194,7 @@ def test_linear_and_yarn_extend_the_length_limit(scaling, limit):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}, "rope_scaling": YARN}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic.*llama3"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": "linear"}, "rope_scaling"),

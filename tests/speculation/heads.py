@@ -100,6 +100,7 @@ def as_speculators(config, weights):
     moved = {key: value for key, value in config.items() if key not in layer} | {
         "architectures": ["Eagle3Speculator"],
         "speculators_model_type": "eagle3",
+        "norm_before_residual": config.get("norm_before_residual", False),
         "transformer_layer_config": layer,
         "speculators_config": {
             "algorithm": "eagle3",

@@ -82,6 +82,37 @@ def test_a_bias_that_the_config_does_not_mention_may_be_absent(tiny_model, tmp_p
     assert not opened(tiny_model, save_head(tmp_path, config, weights)).config.fc_bias
 
 
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
+def test_a_llama_layer_may_carry_its_targets_model_type(tiny_model, tmp_path, family):
+    """As SpecForge writes it."""
+    config, weights = eagle3(**TAPS)
+    borrowed = config | {"model_type": family, "layer_types": ["full_attention"] * 2}
+    drafter = opened(tiny_model, save_head(tmp_path / "borrowed", borrowed, weights))
+    assert drafter.config == opened(tiny_model, save_head(tmp_path / "plain", config, weights)).config
+    assert_holds(drafter, weights)
+
+
+def test_a_real_qwen_layer_stays_one(tiny_model, tmp_path):
+    head = eagle3(**TAPS, model_type="qwen3", head_dim=32)
+    assert opened(tiny_model, save_head(tmp_path, *head)).config.decoder.qk_norm
+
+
+def test_nested_layer_ids_name_the_layers_that_states_leave(tmp_path):
+    target, nested = ROOT / "scripts/llama-3.1-8b", {"eagle_aux_hidden_state_layer_ids": [1, 15, 28]}
+    config = json.loads((ROOT / "scripts/shapes/eagle3-llama-3.1-8b/config.json").read_text())
+    for settings, taps in [({}, (2, 16, 29)), (TAPS, (0, 1))]:
+        folder = save_head(tmp_path, config | {"eagle_config": nested} | settings, {})
+        assert opened(target, folder, dummy=True).config.taps == taps
+
+
+def test_norm_before_residual_defaults_as_in_vllm(tiny_model, tmp_path):
+    original = eagle3(**TAPS)
+    stated, weights = as_speculators(*original)
+    unstated = {key: value for key, value in stated.items() if key != "norm_before_residual"}
+    for head, expected in [(original, False), ((stated, weights), False), ((unstated, weights), True)]:
+        assert opened(tiny_model, save_head(tmp_path, *head)).config.norm_before_residual == expected
+
+
 def test_a_head_with_the_whole_vocabulary_needs_no_offsets(tiny_model, tmp_path):
     offsets = opened(tiny_model, save_head(tmp_path, *eagle3(**TAPS, draft_vocab_size=301))).tensors()["d2t"]
     assert offsets.dtype == np.int32 and offsets.tolist() == [0] * 301
@@ -118,7 +149,7 @@ def changed(head, weights=(), **settings):
         (eagle1(vocab_size=300), {}, "vocab_size of 300, and the target's 301"),
         (eagle3(), {}, r"entering layers \[2, 1, -1\].*has layers 0 to 1"),
         (eagle3(eagle_aux_hidden_state_layer_ids="01"), {}, "must be a list"),
-        (eagle3(eagle_config=TAPS), {}, "add a top-level eagle_aux"),
+        (eagle3(eagle_config=TAPS), {}, r"entering layers \[1, 2\].*has layers 0 to 1"),
         (eagle3(**TAPS, draft_vocab_size=302), {}, "draft_vocab_size .302. exceeds"),
         (eagle3(**TAPS, fc_norm=True, norm_before_fc=True), {}, "exclude each other"),
         (eagle3(**TAPS, norm_output="no"), {}, "norm_output must be true or false"),
