@@ -11,7 +11,7 @@ import jax
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.runtime import environment
 
-NUMERICS_VERSION = 4  # raise it with any change to a rounding, a summation order or the noise
+NUMERICS_VERSION = 5  # raise it with any change to a rounding, a summation order, the noise or a text
 
 
 def fingerprint_parts(

@@ -1,10 +1,12 @@
 """Prepare messages and templates for transformers' chat renderer."""
 
-import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from jaxinfer._values import as_text, refusal
+from jaxinfer._values import as_text, is_collection, refusal
+
+Message = dict[str, Any]
 
 # Midnight on 26 July 2024, which Llama 3's templates default to. Spelt out, so no locale applies.
 _DATE = {
@@ -28,29 +30,45 @@ def with_fixed_date(template: str) -> str:
     return _FIXED_CLOCK + template if "strftime_now" in template else template
 
 
-def parse_messages(conversation: Any) -> list[dict[str, Any]]:
+def parse_messages(conversation: Any) -> list[Message]:
     """Copies of the messages, each with one string as its content."""
+    return [message | {"content": "\n".join(message["content"])} for message in read_messages(conversation)]
+
+
+def read_messages(conversation: Any) -> list[Message]:
+    """Copies of the messages, each with the texts of its parts as its content."""
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise refusal("A conversation", "a list of at least one message", conversation)
-    return [_parse_message(f"message {index}", message) for index, message in enumerate(conversation)]
+    return [_read_message(f"message {index}", message) for index, message in enumerate(conversation)]
 
 
-def _parse_message(name: str, message: Any) -> dict[str, Any]:
+def with_developer_as_system(messages: list[Message], merge: bool) -> list[Message]:
+    """With `merge`, for a template that takes one system message, it joins those beside it."""
+    result: list[Message] = []
+    for _, grouped in groupby(messages, lambda message: message["role"] in ("developer", "system")):
+        run = list(grouped)
+        if any(message["role"] == "developer" for message in run):
+            if merge and len(run) > 1:
+                run = [run[0] | {"content": ["\n\n".join("\n".join(message["content"]) for message in run)]}]
+            run = [message | {"role": "system"} for message in run]
+        result += run
+    return result
+
+
+def _read_message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise refusal(name, 'a dict with a "role" and a "content"', message)
     parsed = {key: value for key, value in message.items() if value is not None}
     role = as_text(f"The role of {name}", parsed.get("role"))
     # An assistant may say nothing, as when it only calls tools.
     content = parsed.get("content", "" if role == "assistant" else None)
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(name, part) for part in content)
-    parsed["content"] = as_text(f"The content of {name}", content)
+    parts = [_part_text(name, part) for part in content] if isinstance(content, list | tuple) else [content]
+    parsed["content"] = [as_text(f"The content of {name}", part) for part in parts]
     if calls := parsed.pop("tool_calls", None):
-        try:
-            parsed["tool_calls"] = [_parse_tool_call(call) for call in calls]
-        except (AttributeError, RecursionError, TypeError, ValueError):
+        parsed["tool_calls"] = list(calls) if is_collection(calls) else [None]
+        if not all(map(_is_tool_call, parsed["tool_calls"])):
             expected = 'a list like [{"function": {"name": name, "arguments": JSON}}]'
-            raise refusal(f"The tool_calls of {name}", expected, calls) from None
+            raise refusal(f"The tool_calls of {name}", expected, calls)
     return parsed
 
 
@@ -62,9 +80,5 @@ def _part_text(name: str, part: Any) -> str:
     raise refusal(f"Each part of {name}", 'text, as in {"type": "text", "text": ...}', part)
 
 
-def _parse_tool_call(call: Any) -> Any:
-    """OpenAI's clients send arguments as JSON text, where templates expect an object."""
-    arguments = call.get("function", {}).get("arguments")
-    if not isinstance(arguments, str):
-        return call
-    return {**call, "function": {**call["function"], "arguments": json.loads(arguments or "{}")}}
+def _is_tool_call(call: Any) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function", {}), Mapping)

@@ -4,14 +4,20 @@ import copy
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jaxinfer._values import as_text, refusal
-from jaxinfer.text._chat import parse_messages, with_fixed_date
+from jaxinfer.text._chat import Message, read_messages, with_developer_as_system, with_fixed_date
 from jaxinfer.text._pieces import Pieces
+from jaxinfer.text._template import find_form, omissions
+
+_REMEMBERED_WARNINGS = 100
 
 
 class Tokenizer:
@@ -32,12 +38,21 @@ class Tokenizer:
             self._backend.model.dropout = None  # BPE dropout tokenises at random
         self.eos_token_id: int | None = self._own.eos_token_id
         self.pieces = Pieces(self._backend)
+        own = self._own
+        self._form_of = lru_cache(32)(
+            lambda template: find_form(partial(_render, own, chat_template=template))
+        )
+        self._warned: dict[Any, Any] = {}
+
+    @property
+    def digest(self) -> str:
+        """A hash of the tokenizer as loaded, with the chat template that it has now."""
+        described = json.dumps([self._loaded_digest, self.hf.chat_template], sort_keys=True, default=repr)
+        return hashlib.sha256(described.encode()).hexdigest()
 
     @cached_property
-    def digest(self) -> str:
-        """A hash of the tokenizer as loaded. A template assigned later counts as part of a request."""
-        own = self._own
-        settings = [own.special_tokens_map, own.split_special_tokens, own.chat_template]
+    def _loaded_digest(self) -> str:
+        settings = [self._own.special_tokens_map, self._own.split_special_tokens]
         described = json.dumps(settings, sort_keys=True) + self._backend.to_str()
         return hashlib.sha256(described.encode()).hexdigest()
 
@@ -68,25 +83,45 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt for a conversation. It has its special tokens, so encode it without adding any."""
-        messages = parse_messages(conversation)
+        messages, variables = read_messages(conversation), chat_template_kwargs or {}
         if add_generation_prompt and continue_final_message:
             raise ValueError("continue_final_message=True needs add_generation_prompt=False.")
         template = with_fixed_date(self._chat_template(chat_template, tools))
+        form = self._form_of(template)
+        if not re.search("""["']developer["']""", template):
+            messages = with_developer_as_system(messages, merge=form.one_system_message)
         try:
-            return self._own.apply_chat_template(
-                messages,
+            render = partial(
+                _render,
+                self._own,
                 chat_template=template,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 tools=tools,
-                tokenize=False,
-                **(chat_template_kwargs or {}),
+                **variables,
             )
+            prompt = render(form.shaped(messages))
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(
                 f"The chat template failed ({type(error).__name__}: {error}). "
                 "Check the messages, tools, chat_template and chat_template_kwargs."
             ) from error
+        unread = [f"the variable {name[:40]!r}" for name in variables if name not in template]
+        if (
+            missing := omissions(partial(render, continue_final_message=False), form, messages, tools)
+            + unread
+        ):
+            self._warn(
+                f"The chat template leaves out {' and '.join(missing[:8])}, which the model will not see. "
+                "Put that in a user's message, or pass a chat_template that shows it."
+            )
+        return prompt
+
+    def _warn(self, text: str) -> None:
+        """Python remembers each warning to show it only once, and a server's clients can vary this one."""
+        if len(self._warned) > _REMEMBERED_WARNINGS:
+            self._warned.clear()
+        warnings.warn_explicit(text, UserWarning, __file__, 0, __name__, self._warned)
 
     def _chat_template(self, chosen: str | None, tools: Sequence[Any] | None) -> str:
         if chosen is not None:
@@ -101,23 +136,25 @@ class Tokenizer:
             )
         return template
 
-    def bad_word_ids(self, words: Iterable[str]) -> list[list[int]]:
-        """The token sequences to ban, by vLLM's rule.
-
-        Each word is banned as it is spelt with no leading space, and also with one if that changes its
-        first token but not its number of tokens.
-        """
+    def bad_word_ids(self, words: Iterable[str], longest: int | None = None) -> list[list[int]]:
+        """The token sequences to ban: each word's at the start of a line, and after a space."""
         banned = []
         for word in words:
             stem = word.lstrip() or word
-            bare = self.encode(stem, add_special_tokens=False)
+            bare, spaced = self._in_running_text(stem), self._in_running_text(" " + stem)
             if not bare:
                 raise ValueError(f"The bad_words entry {word!r} has no tokens to ban. Remove it.")
-            banned.append(bare)
-            spaced = self.encode(" " + stem, add_special_tokens=False)
-            if len(spaced) == len(bare) and spaced[0] != bare[0]:
-                banned.append(spaced)
+            if longest and (count := min(len(bare), len(spaced))) > longest:
+                raise ValueError(f"An entry of bad_words has {count} tokens. Shorten it to {longest}.")
+            # If only one spelling is too long, its end stands for it.
+            for spelling in [bare] if spaced[-len(bare) :] == bare else [bare, spaced]:
+                banned.append(spelling[-longest:] if longest else spelling)
         return banned
+
+    def _in_running_text(self, text: str) -> list[int]:
+        """SentencePiece puts a space before a text, so encode it behind a newline, unless the two merge."""
+        newline, ids = self.encode("\n", False), self.encode("\n" + text, False)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self.encode(text, False)
 
     def token_text(self, token_id: int, previous_ids: Sequence[int]) -> str:
         """The characters that a token finishes, with any leading space. Three previous ids are enough."""
@@ -129,19 +166,38 @@ class Tokenizer:
         return piece.encode() if isinstance(piece, str) else piece
 
 
-def _import_auto_tokenizer() -> Any:
-    """Takes seconds. transformers would warn that no model can run without PyTorch, which is not so here."""
+def _render(tokenizer: Any, messages: list[Message], /, **options: Any) -> str:
+    return tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
+
+@contextmanager
+def _muting(logger_name: str, words: str) -> Iterator[None]:
     def relevant(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith("PyTorch was not found")
+        return words not in record.getMessage()
 
-    logger = logging.getLogger("transformers")
+    logger = logging.getLogger(logger_name)
     logger.addFilter(relevant)
     try:
-        from transformers import AutoTokenizer
+        yield
     finally:
         logger.removeFilter(relevant)
-    return AutoTokenizer
+
+
+def _from_pretrained(folder: Path) -> Any:
+    # This takes seconds. It would warn that no model can run without PyTorch, which is not so here.
+    with _muting("transformers", "PyTorch was not found"):
+        from transformers import AutoTokenizer
+
+    # mistral_format would otherwise depend on whether mistral-common happens to be installed.
+    options = {"local_files_only": True, "trust_remote_code": False, "mistral_format": False}
+    with _muting("transformers.tokenization_utils_tokenizers", "fix_mistral_regex"):
+        loaded: Any = AutoTokenizer.from_pretrained(folder, **options)
+    # transformers suspects every large vocabulary of a Mistral model. Its cure would break a borrowed one,
+    # such as Llama 3's, so it is only for Mistral's own, which has [INST] among its control tokens.
+    suspected = getattr(getattr(loaded, "backend_tokenizer", None), "fix_mistral_regex", None) is False
+    if suspected and "[INST]" in loaded.get_added_vocab():
+        return AutoTokenizer.from_pretrained(folder, **options, fix_mistral_regex=True)
+    return loaded
 
 
 def _load(folder: Path) -> Any:
@@ -153,12 +209,8 @@ def _load(folder: Path) -> Any:
 
     if not folder.is_dir():
         raise failure("there is no such folder")
-    auto_tokenizer = _import_auto_tokenizer()
     try:
-        # mistral_format would otherwise depend on whether mistral-common happens to be installed.
-        loaded: Any = auto_tokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False, mistral_format=False
-        )
+        loaded = _from_pretrained(folder)
     except Exception as error:  # each kind of damaged file raises its own class
         raise failure(" ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")) from error
     if not hasattr(loaded, "backend_tokenizer"):

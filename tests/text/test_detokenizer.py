@@ -101,7 +101,15 @@ def test_special_token_options(word_level):
         ("xyxy", {"stop": "y", "min_tokens": 1}, ("x", "y", 2)),
         ("xyxy", {"stop": "y", "min_tokens": 2}, ("xyx", "y", 4)),
         ("xyzw", {"stop": "xyz", "min_tokens": 2}, ("", "xyz", 3)),
-        ("x</s>y", {"stop": "</s>"}, ("xy", None, 3)),
+        ("x</s>y", {"stop": "</s>"}, ("x", "</s>", 2)),
+        ("x</s>y", {"stop": "</s>", "include_stop_str_in_output": True}, ("x", "</s>", 2)),
+        ("x</s>y</s>z", {"stop": "</s>", "min_tokens": 2}, ("xy", "</s>", 4)),
+        ("xy<s></s>abcd", {"stop": "y<s></s>ab"}, ("x", "y<s></s>ab", 5)),
+        ("xy<s>abcd", {"stop": "y<s>ab", "include_stop_str_in_output": True}, ("xyab", "y<s>ab", 4)),
+        ("x<s>yzx<s>z", {"stop": "<s>z"}, ("xyzx", "<s>z", 7)),
+        ("x</s>y", {"stop": "xy"}, ("", "xy", 3)),  # the text never holds a stop string
+        ("x</s>y", {"stop": ["s", ">", "s>y", "x</"]}, ("xy", None, 3)),  # no part of a skipped token counts
+        ("x></s>y", {"stop": ">", "min_tokens": 2}, ("x>y", None, 4)),
         ("x</s>y", {"stop": "</s>", "skip_special_tokens": False}, ("x", "</s>", 2)),
     ],
 )
@@ -120,6 +128,19 @@ def test_random_stop_strings_against_a_search_of_the_whole_text(merged_bytes):
         stops = ["".join(rng.choices("abcé.", k=rng.randint(1, 4))) for _ in range(4)]
         first = min((s for s in stops if s in text), key=lambda s: text.find(s) + len(s), default=None)
         assert run(merged_bytes, text, stop=stops)[:2] == (text.partition(first)[0] if first else text, first)
+
+
+def test_skipping_special_tokens_does_not_move_a_stop_that_spells_them(byte_level):
+    rng, units, stopped = random.Random(0), ["a", "b", "<s>", "</s>"], 0
+    for _ in range(300):
+        text = "".join(rng.choices(units, k=20))
+        stop = "".join(
+            [rng.choice(units[2:]), *rng.choices(units, k=rng.randint(0, 2)), rng.choice(units[2:])]
+        )
+        shown, *ending = run(byte_level, text, stop=stop, skip_special_tokens=False)
+        assert run(byte_level, text, stop=stop) == (shown.replace("<s>", "").replace("</s>", ""), *ending)
+        stopped += ending[0] is not None
+    assert stopped > 50
 
 
 @pytest.mark.parametrize(("include", "stable"), [(False, "hel"), (True, "hello")])

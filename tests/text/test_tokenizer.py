@@ -1,4 +1,5 @@
 import copy
+import json
 import re
 import subprocess
 import sys
@@ -7,13 +8,16 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
+from tokenizers import decoders, models, pre_tokenizers
 
 from jaxinfer.text.tokenizer import Tokenizer
 from tests.tiny import BOS, EOS, byte_tokenizer
 
 ROOT = Path(__file__).parents[2]
 HELLO = [{"role": "user", "content": "hi"}]
+PARTIAL_TEMPLATE = pytest.mark.filterwarnings("ignore:The chat template leaves out")
 
 
 def token_texts(tokenizer, ids):
@@ -80,6 +84,7 @@ def test_only_the_chat_template_of_the_users_tokenizer_counts(load, byte_level):
     assert tokenizer.digest == byte_level.digest
     tokenizer.hf.chat_template = "{{ bos_token }}{{ messages[0].content }}!"
     assert tokenizer.render_chat(HELLO) == "<s>hi!"
+    assert tokenizer.digest != byte_level.digest
 
 
 def test_digest_follows_each_setting(load, byte_level, merged_bytes):
@@ -122,6 +127,7 @@ def test_text_parts_are_joined_and_the_callers_messages_stay(byte_level):
     assert (text, messages) == ("<s>assistant: a\nb", before)
 
 
+@PARTIAL_TEMPLATE
 def test_tools_and_template_keywords_reach_the_template(byte_level):
     call = {"function": {"name": "f", "arguments": '{"x": 1}'}}
     text = byte_level.render_chat(
@@ -133,6 +139,7 @@ def test_tools_and_template_keywords_reach_the_template(byte_level):
     assert (text, call["function"]["arguments"]) == ("f 1 calm", '{"x": 1}')
 
 
+@PARTIAL_TEMPLATE
 def test_named_templates(load):
     source = byte_tokenizer()
     source.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "other": "{{ 3 }}"}
@@ -141,6 +148,7 @@ def test_named_templates(load):
     assert [tokenizer.render_chat(HELLO, **choice) for choice in choices] == ["1", "2", "3"]
 
 
+@PARTIAL_TEMPLATE
 def test_the_date_is_fixed(byte_level):
     spec = "%%d " + " ".join("%" + directive for directive in "YyCGmBbhdejAauwUVWHIMSfpZzFDxRTXc")
     template = "  {% if strftime_now is defined %}{{ strftime_now(spec) }}{% endif %}"
@@ -159,7 +167,7 @@ def test_the_date_is_fixed(byte_level):
         ([{"role": "user", "contents": "hi"}], {}, "content of message 0"),
         ([{"role": "user", "content": 5}], {}, "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], {}, "image_url"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], {}, "tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"function": "f"}]}], {}, "tool_calls"),
         (HELLO, {"continue_final_message": True}, "add_generation_prompt=False"),
         (HELLO, {"chat_template": "{{ raise_exception('roles must alternate') }}"}, "must alternate"),
         (HELLO, {"chat_template": "{% if %}"}, "TemplateSyntaxError"),
@@ -178,11 +186,48 @@ def test_a_missing_template_is_refused(word_level):
         word_level.render_chat(HELLO)
 
 
-def test_bad_word_spellings(merged_bytes, word_level):
-    banned = merged_bytes.bad_word_ids([" ab", "xy", "\n"])
-    assert [merged_bytes.hf.decode(ids) for ids in banned] == ["ab", " ab", "xy", "\n"]
+def test_bad_word_spellings(merged_bytes, sentencepiece, word_level):
+    def spellings(tokenizer, *args):
+        return [tokenizer.hf.convert_ids_to_tokens(ids) for ids in tokenizer.bad_word_ids(*args)]
+
+    # A space that is a token of its own needs no second ban.
+    assert spellings(merged_bytes, [" ab", "xy", "\n"]) == [["ab"], ["Ġab"], ["x", "y"], ["Ċ"]]
+    assert spellings(sentencepiece, ["ab"]) == [["a", "b"], ["▁ab"]]
+    assert spellings(sentencepiece, ["abab"], 3) == [["b", "a", "b"], ["▁ab", "a", "b"]]
     with pytest.raises(ValueError, match="bad_words"):
         word_level.bad_word_ids([" "])
+
+
+def save_byte_level(folder, config, tokenizer_class, *, tokens=(), special=("<s>", "</s>")):
+    vocab = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "12", *tokens]
+    backend = tokenizers.Tokenizer(models.BPE({token: i for i, token in enumerate(vocab)}, [("1", "2")]))
+    words = pre_tokenizers.Split(tokenizers.Regex(r" ?\p{L}+|\p{N}{1,3}"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(list(special))
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "4.46.0"}))
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(tmp_path, family):
+    """As in the DeepSeek-R1 distills."""
+    tokenizer = Tokenizer(save_byte_level(tmp_path, {"model_type": family}, "LlamaTokenizerFast"))
+    assert tokenizer.decode(tokenizer.encode("a b\n", add_special_tokens=False)) == "a b\n"
+
+
+@pytest.mark.parametrize(("control", "expected"), [("[INST]", ["1", "2"]), ("<|eot_id|>", ["12"])])
+def test_mistrals_regex_is_mended_in_mistrals_own_vocabulary_alone(tmp_path, control, expected):
+    large = [f"t{i}" for i in range(100_000)]  # transformers suspects no smaller one
+    save_byte_level(
+        tmp_path, {"model_type": "mistral"}, "PreTrainedTokenizerFast", tokens=large, special=[control]
+    )
+    tokenizer = Tokenizer(tmp_path)
+    assert (
+        tokenizer.hf.tokenize("12") == tokenizer.hf.convert_ids_to_tokens(tokenizer.encode("12")) == expected
+    )
 
 
 def test_token_text_gives_a_split_character_to_its_last_token(merged_bytes, sentencepiece):
@@ -210,3 +255,6 @@ def test_a_real_tokenizer():
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert ids == tokenizer.hf.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     assert "".join(token_texts(tokenizer, ids)) == text
+    with pytest.warns(UserWarning, match="leaves out tools"):
+        assert tokenizer.render_chat(messages, tools=[{"name": "f"}]) == text
+    assert [tokenizer.decode(ids) for ids in tokenizer.bad_word_ids(["Tokyo"])] == ["Tokyo", " Tokyo"]
