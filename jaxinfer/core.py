@@ -66,6 +66,11 @@ def _quantized(config: ModelConfig, kind: str | None) -> ModelConfig:
     return config.quantized(kind)
 
 
+def _as_stored(parts: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a fingerprint's parts, as a bundle holds them."""
+    return json.loads(json.dumps(parts))
+
+
 class Core:
     def __init__(self, model: str | os.PathLike, options: EngineOptions) -> None:
         """Checks and plans. `load` does the slow part."""
@@ -88,8 +93,8 @@ class Core:
         eos = frozenset(token for token in eos_ids if token is not None and 0 <= token < config.vocab_size)
         self.intake = Intake(self.layout, config.vocab_size, eos, tokenizer)
         self.restart(self.layout.limits)
-        self.fingerprint_parts = fingerprint_parts(
-            weights="",
+        self._parts = fingerprint_parts(
+            weights="",  # empty while they are incomplete
             config=config,
             tokenizer=tokenizer.digest if tokenizer else None,
             generation={"defaults": self.sampling_defaults, "eos": sorted(eos)},
@@ -98,9 +103,20 @@ class Core:
             device=mesh.local_devices[0],
             logprobs_mode=options.logprobs_mode,
         )
-        self.fingerprint = ""  # empty while the weights are incomplete
         self._submitted = 0
         self._exports: set[Export] = set()  # submitted, and not yet read or aborted
+
+    @property
+    def fingerprint_parts(self) -> dict[str, Any]:
+        """A user may assign a chat template at any time. Any thread may read this and `fingerprint`."""
+        tokenizer = self.intake.tokenizer
+        return self._parts | {"tokenizer": tokenizer.digest if tokenizer else None}
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty while the weights are incomplete."""
+        parts = self.fingerprint_parts
+        return fingerprint_of(parts) if parts["weights"] else ""
 
     def restart(self, limits: Limits) -> None:
         """A new scheduler, with nothing cached. Its limits may be tighter than the layout's."""
@@ -117,13 +133,15 @@ class Core:
         with _refusing_when_full("The model"):
             yield from self.runner.model.load(None if self._dummy else self._checkpoint.tensors())
             if self._draft and self.runner.drafter:
-                yield from self.runner.drafter.load(None if self._dummy else self._draft.tensors())
+                try:
+                    yield from self.runner.drafter.load(None if self._dummy else self._draft.tensors())
+                except ValueError as error:
+                    raise ValueError(f"For the drafter in speculative_config: {error}") from None
         self._renew_fingerprint()
         self.wake_up()
 
     def _renew_fingerprint(self) -> None:
-        self.fingerprint_parts["weights"] = self.runner.weights.digest
-        self.fingerprint = fingerprint_of(self.fingerprint_parts)
+        self._parts["weights"] = self.runner.weights.digest
         if self.spans_hosts:
             digests = [weights.digest for weights in self.runner.all_weights]  # a drafter's too
             settings = self.fingerprint, digests, self.layout, self.options.speculative_config
@@ -132,7 +150,7 @@ class Core:
     def check_ready(self) -> None:
         if not self.runner.caches:
             raise ValueError("This LLM is asleep. Call wake_up() first.")
-        if not self.fingerprint:
+        if not self._parts["weights"]:
             raise ValueError("The last update_weights failed half way. Call it again with a whole source.")
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -140,8 +158,10 @@ class Core:
         if self.spans_hosts:
             asked = [(s.token_ids, s.max_length, s.params, s.cache_salt) for job in jobs for s in job.samples]
             check_same("requests or seeds", repr((asked, self.options.seed, self._submitted)).encode())
+        parts = self.fingerprint_parts
+        fingerprint = fingerprint_of(parts)
         for job in jobs:
-            job.number, job.fingerprint = self._submitted, self.fingerprint
+            job.number, job.fingerprint = self._submitted, fingerprint
             self._submitted += 1
             seed = job.samples[0].params.seed
             seed = derive_seed(self.options.seed, job.number) if seed is None else seed
@@ -149,7 +169,7 @@ class Core:
                 sample.seed = seed + index
             self.engine.add(sample for sample in job.samples if not sample.done)
             if isinstance(job, Export):
-                job.fingerprint_parts = self._plain_fingerprint_parts()
+                job.fingerprint_parts = _as_stored(parts)
                 self._exports.add(job)
 
     def abort(self, jobs: Sequence[Job]) -> None:
@@ -169,15 +189,11 @@ class Core:
         self.check_ready()
         if self.spans_hosts:
             check_same("KV to import", repr((bundle.digest, cache_salt)).encode())
-        check_fingerprint(bundle, self.fingerprint, self._plain_fingerprint_parts())
+        check_fingerprint(bundle, self.fingerprint, _as_stored(self.fingerprint_parts))
         with _refusing_when_full("A slice of the KV"):
             return import_bundle(
                 bundle, cache_salt, self.engine.scheduler, self.runner.kv_pages(), self._dtype
             )
-
-    def _plain_fingerprint_parts(self) -> dict[str, Any]:
-        """A copy, as a bundle stores them."""
-        return json.loads(json.dumps(self.fingerprint_parts))
 
     def step(self) -> None:
         try:
@@ -215,10 +231,15 @@ class Core:
         self.restart(self.layout.limits)
         self.runner.release()
 
+    def check_weights(self, tensors: Mapping[str, Any]) -> Iterator[None]:
+        """Reads every value, and replaces none. Yields after each tensor."""
+        with _refusing_when_full("A copy of the largest tensor"):
+            yield from self.runner.weights.check(tensors)
+
     def update_weights(self, tensors: Mapping[str, Any]) -> None:
         self._drain()
         self.reset_prefix_cache()
-        self.fingerprint = ""
+        self._parts["weights"] = ""
         with _refusing_when_full("A copy of the largest tensor"):
             for _ in self.runner.model.load(tensors):
                 pass

@@ -19,6 +19,11 @@ from jaxinfer.text.tokenizer import Tokenizer
 Prompt = str | list[int]
 
 
+def context_limit(length: int) -> str:
+    """OpenAI's words, by which clients such as LiteLLM know to fall back on a longer model."""
+    return f"This model's maximum context length is {length} tokens."
+
+
 @dataclass(frozen=True)
 class Intake:
     layout: Layout
@@ -61,6 +66,7 @@ class Intake:
         if max_length > limit and params.max_tokens and self.layout.length_set_by_pool:
             raise ValueError(
                 f"The prompt and max_tokens come to {max_length} tokens, but the KV pool holds {limit}. "
+                f"{context_limit(limit)} "
                 "Lower max_tokens, enlarge the pool, or set max_model_len to end outputs there."
             )
         tokenizer = self.tokenizer if params.detokenize else None
@@ -70,6 +76,7 @@ class Intake:
                 len(ids),
                 min(max_length, limit),
                 params,
+                limited_by_pool=self.layout.length_set_by_pool and not params.max_tokens,
                 tokenizer=tokenizer,
                 detokenizer=Detokenizer(tokenizer, ids, params) if tokenizer else None,
                 **rules,
@@ -77,7 +84,7 @@ class Intake:
             for _ in range(params.n)
         ]
         if params.prompt_logprobs is not None:
-            samples[0].unscored = range(1, len(ids))
+            samples[0].scores_prompt, samples[0].unscored = True, range(1, len(ids))
         return Job(prompt if isinstance(prompt, str) else None, samples)
 
     def scoring(self, prompt: Prompt, continuation: Prompt, params: SamplingParams) -> Job:
@@ -97,7 +104,8 @@ class Intake:
         def too_long(size: str) -> ValueError:
             return ValueError(
                 f"{name} is too long: it has {size}, and max_model_len={self.layout.max_length} leaves room "
-                f"for {most} tokens. Shorten it or raise max_model_len."
+                f"for {most} tokens. {context_limit(self.layout.max_length)} "
+                "Shorten the input or raise max_model_len."
             )
 
         ids: Sequence[int]
@@ -151,15 +159,12 @@ class Intake:
         early_banned = own_stops | self.eos_token_ids
         if params.min_tokens and len(early_banned) > MAX_EARLY_BANNED:
             raise ValueError(f"min_tokens takes at most {MAX_EARLY_BANNED} stop and EOS ids. Give fewer.")
-        bad_words = (
-            self.require_tokenizer("bad_words").bad_word_ids(params.bad_words) if params.bad_words else []
-        )
+        bad_words = []
+        if params.bad_words:
+            tokenizer = self.require_tokenizer("bad_words")
+            bad_words = tokenizer.bad_word_ids(params.bad_words, MAX_BAD_WORD_TOKENS)
         for word in bad_words:
             self.in_vocabulary("bad_words", word)
-            if len(word) > MAX_BAD_WORD_TOKENS:
-                raise ValueError(
-                    f"An entry of bad_words has {len(word)} tokens. Shorten it to {MAX_BAD_WORD_TOKENS}."
-                )
 
         banned = {word[-1] for word in bad_words} | (early_banned if params.min_tokens else set())
         banned |= {token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf}

@@ -67,6 +67,7 @@ class Job:
             is_greedy=request.is_greedy,
             num_cached_tokens=request.cached_tokens or 0,
             fingerprint=self.fingerprint,
+            finish_reason="error" if request.finish_reason == "error" else None,
         )
 
     def _completion(self, index: int, sample: Request) -> CompletionOutput:

@@ -141,6 +141,8 @@ class LLM:
     def update_weights(self, source: str | os.PathLike | Mapping[Any, Any]) -> None:
         """Copy in the weights of a checkpoint, or of a mapping from Hugging Face names to arrays."""
         tensors = self._call(checked_tensors, source, self._core.config)
+        for _ in self._client.worker.iterate(self._core.check_weights(tensors)):
+            pass
         swap = self._client.worker.start(self._core.update_weights, tensors)
         try:
             swap.result()

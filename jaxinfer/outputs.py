@@ -20,8 +20,8 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None  # None unless logprobs were requested
     logprobs: list[dict[int, Logprob]] | None  # per token: the chosen id, then the likeliest ones
-    finish_reason: str | None = None  # "stop", "length" or "abort"; None while it runs
-    stop_reason: int | str | None = None  # the stop id or string; None for the tokenizer's EOS
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"; None while it runs
+    stop_reason: int | str | None = None  # the stop id or string, or "kv_pool"; None for the tokenizer's EOS
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -55,3 +55,4 @@ class ScoreOutput:
     is_greedy: bool  # whether greedy decoding would give this continuation
     num_cached_tokens: int
     fingerprint: str
+    finish_reason: str | None = None  # "error" if the model overflowed, from where on the logprobs are NaN

@@ -1,4 +1,4 @@
-"""What `update_weights` takes, checked in full before any weight is replaced."""
+"""What `update_weights` takes, with its names, shapes and types checked."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -58,11 +58,7 @@ def _from_checkpoint(source: str | os.PathLike, config: ModelConfig) -> Mapping[
         _before_quantizing(config, source)
     elif checkpoint.config != config:
         raise ValueError(f"{source} is not quantised in the way that this LLM is. Start a new LLM.")
-    tensors = checkpoint.tensors()
-    if checkpoint.converted:  # its checksums are verified only on reading
-        for name in tensors:
-            tensors[name]
-    return tensors
+    return checkpoint.tensors()
 
 
 def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

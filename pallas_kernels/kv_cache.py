@@ -28,8 +28,9 @@ def store(k: jax.Array, v: jax.Array, slots: jax.Array, cache: jax.Array) -> jax
     """Puts each row's `[kv_heads, dim]` in its slot, or nowhere if that is negative."""
     _, _, kv_heads, page_size, dim = cache.shape
     # A masked key has weight 0, but 0 x NaN is NaN: with finite values only, a page's last owner cannot
-    # harm its next. The key keeps its NaN, so the request at fault still shows it.
-    kv = jnp.concatenate([k, jnp.where(jnp.isfinite(v), v, 0)], axis=1)
+    # harm its next. The fault moves to the key, where only the rows that attend to it will meet it.
+    finite = jnp.isfinite(v)
+    kv = jnp.concatenate([jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)], axis=1)
     slot, lines = slots[:, None], cache.reshape(-1, dim)
     line = (slot // page_size * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + slot % page_size
     line = jnp.where(slot < 0, len(lines), line)

@@ -275,3 +275,12 @@ def test_command_refuses_in_a_line(words, without, message):
     done = command(*words, without=without)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and line.startswith("error: ") and message in line
+
+
+def test_a_model_that_overflows_gets_no_score(ours, monkeypatch):
+    model = ours.llm._core.runner.model
+    logits = model.logits
+    monkeypatch.setattr(model, "logits", lambda *args: ((found := logits(*args))[0] / 0, found[1]))
+    for method, second in ("loglikelihood", "b"), ("generate_until", {"max_gen_toks": 4}):
+        with pytest.raises(ValueError, match="NaN or infinite in 1 of 1"):
+            getattr(ours, method)([Instance(method, {}, ("a", second), 0)], disable_tqdm=True)

@@ -72,7 +72,10 @@ def test_chat_has_one_bos_and_takes_one_conversation_or_several(llm):
 @pytest.mark.parametrize(
     ("token", "options", "stop_reason", "text"),
     [
-        (EOS, {"skip_special_tokens": False, "include_stop_str_in_output": True}, None, ""),
+        (EOS, {"skip_special_tokens": False, "include_stop_str_in_output": True}, None, "</s>"),
+        (EOS, {"include_stop_str_in_output": True}, None, ""),
+        (EOS, {"stop": "</s>", "ignore_eos": True}, "</s>", ""),
+        (BOS, {"stop": "<s>"}, "<s>", ""),
         (END_OF_TURN, {"skip_special_tokens": False}, END_OF_TURN, ""),
         (64, {"stop_token_ids": [64], "ignore_eos": True}, 64, ""),
         (64, {"stop_token_ids": [64], "include_stop_str_in_output": True}, 64, "a"),
@@ -96,7 +99,7 @@ def test_ignore_eos_and_the_length_limits(llm):
     assert completion(llm, logit_bias={EOS: 100}).token_ids == [EOS] * 12
     for max_tokens in (None, 10**30):
         cut = completion(llm, random_ids(1, SIZES["max_model_len"] - 3), max_tokens=max_tokens)
-        assert (len(cut.token_ids), cut.finish_reason) == (3, "length")
+        assert (len(cut.token_ids), cut.finish_reason, cut.stop_reason) == (3, "length", None)
 
 
 def test_many_stop_strings_across_tokens(llm):
@@ -164,7 +167,7 @@ def test_score(llm):
     [
         ("", {}, "Request 1: The prompt is empty"),
         ({"prompt_token_ids": []}, {}, "empty"),
-        ([1] * 1280, {}, "1280 tokens.*max_model_len=1280"),
+        ([1] * 1280, {}, "1280 tokens.*max_model_len=1280.*This model's maximum context length is 1280"),
         ("x" * 10**7, {}, "10000000 characters"),
         ([301], {}, "token id 301.*0 to 300"),
         ([-1], {}, "token id -1"),
@@ -227,10 +230,19 @@ def test_no_ops_and_none_change_nothing(llm, tiny_model):
     assert bits(generate(other, [PROMPT])) == bits(generate(llm, [PROMPT]))
 
 
-def test_a_pool_smaller_than_the_models_limit_never_cuts_an_output_quietly(tiny_model):
+def test_a_pool_smaller_than_the_models_limit_never_cuts_an_output_quietly(tiny_model, caplog):
     llm = small_llm(tiny_model, max_model_len=None, num_gpu_blocks_override=3)
-    with pytest.raises(ValueError, match="come to 52 tokens, but the KV pool holds 48"):
+    with pytest.raises(
+        ValueError, match=r"come to 52 tokens, but the KV pool holds 48.*maximum context length"
+    ):
         completion(llm)
+    asked = completion(llm, max_tokens=8)
+    stopped = completion(llm, max_tokens=None, min_tokens=7, stop_token_ids=[9], logit_bias={9: 100})
+    assert (asked.stop_reason, stopped.stop_reason, len(stopped.token_ids)) == (None, 9, 8)
+    assert "cut short" not in caplog.text
+    cut = completion(llm, max_tokens=None)
+    assert (cut.token_ids, cut.finish_reason, cut.stop_reason) == (asked.token_ids, "length", "kv_pool")
+    assert "cut short at 48 tokens" in caplog.text
 
 
 def test_dummy_weights_need_only_a_config(tiny_model, tmp_path):
@@ -260,6 +272,17 @@ def test_the_fingerprint_follows_what_changes_results(llm, float32_llm, tiny_mod
         small_llm(tiny_model, skip_tokenizer_init=True),
     ]
     assert len({engine.fingerprint for engine in (llm, float32_llm, *others)}) == 5
+
+
+def test_the_fingerprint_follows_an_assigned_chat_template(llm, tiny_model, tmp_path, monkeypatch):
+    conversation, template = [{"role": "user", "content": "hi"}], "{{ messages[0].content }}!"
+    (shutil.copytree(tiny_model, tmp_path / "model") / "chat_template.jinja").write_text(template)
+    before, loaded = llm.fingerprint, small_llm(tmp_path / "model").fingerprint
+    with monkeypatch.context() as patch:
+        patch.setattr(llm.get_tokenizer(), "chat_template", template)
+        (output,) = llm.chat(conversation, params(), use_tqdm=False)
+        assert (output.prompt, output.fingerprint, llm.fingerprint) == ("hi!", loaded, loaded)
+    assert llm.fingerprint == before != loaded
 
 
 def test_nothing_compiles_after_warm_up_and_a_second_start_only_loads(llm, tiny_model):

@@ -159,13 +159,39 @@ def test_ties_go_to_the_lowest_id_and_all_survive_a_cut(processed):
     ]
     (alone,) = generate(processed, [PROMPT], params(**TIED, max_tokens=1, logprobs=0))[0].outputs
     assert alone.logprobs[0][12].rank == 3  # outside the top k, a rank counts all that tie
-    for cut in ({"top_k": 1}, {"top_p": 0.01}):
+    for cut in ({"top_k": 2}, {"top_p": 0.01}):
         sampling = params(**TIED, **cut, temperature=1, seed=0, max_tokens=40, logprobs=4)
         (sample,) = generate(processed, [PROMPT], sampling)[0].outputs
         assert [p.logprob for p in sample.logprobs[0].values()] == pytest.approx(
             [-math.log(3)] * 3 + [-math.inf]
         )
         assert set(sample.token_ids) == {12, 77, 200}
+
+
+@pytest.mark.parametrize(
+    "options", [TIED, {"logit_bias": {200: 3e38, 12: 2e38}}], ids=["tied", "tied once scaled"]
+)
+def test_a_top_k_of_one_draws_the_greedy_token(llm, processed, options):
+    greedy = generate(llm, [PROMPT], params(**options))[0].outputs[0].token_ids
+    sampling = [params(**options, temperature=0.5, top_k=1, n=3), params(temperature=1, top_k=5)]
+    for engine in (llm, processed):
+        for count in (1, 2):
+            samples = generate(engine, [PROMPT] * count, sampling[:count])[0].outputs
+            assert [sample.token_ids for sample in samples] == [greedy] * 3
+    assert chosen_logprobs(samples[0]) == [0] * 12
+
+
+def test_a_temperature_costs_no_pass_and_no_neighbour_moves_its_tokens(llm, processed, monkeypatch):
+    frame, launched = llm._core.runner._frame, set()
+    run = frame.run
+    monkeypatch.setattr(frame, "run", lambda key, *a, **k: (launched.add(key[0]), run(key, *a, **k))[1])
+    sampling = params(temperature=0.7, seed=0, n=4, max_tokens=40)
+    alone = generate(llm, [PROMPT], sampling)
+    assert launched - {"write", "step", "begin", "layers", "finish"} == {"head", "draw", "report"}
+    neighbour = params(temperature=0.3, min_p=0.1, top_k=9, top_p=0.9, max_tokens=40)
+    assert bits(generate(llm, [PROMPT] * 2, [sampling, neighbour]))[:1] == bits(alone)
+    reported = generate(processed, [PROMPT], sampling)[0].outputs
+    assert [sample.token_ids for sample in reported] == [sample.token_ids for sample in alone[0].outputs]
 
 
 @pytest.mark.parametrize(

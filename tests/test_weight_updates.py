@@ -100,6 +100,12 @@ def deleted(array):
     return array
 
 
+def ending_in(value, array):
+    array = array.copy()
+    array.flat[-1] = value
+    return array
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -110,6 +116,9 @@ def deleted(array):
         (lambda good: good | {LAST: good[LAST].astype(">f4")}, "native byte order"),
         (lambda good: good | {LAST: None}, "lm_head.weight is a NoneType"),
         (lambda good: good | {LAST: deleted(good[LAST])}, "was deleted"),
+        (lambda good: good | {LAST: ending_in(np.nan, good[LAST])}, "lm_head.weight is not finite"),
+        (lambda good: good | {NORM: jnp.asarray(ending_in(-np.inf, good[NORM]))}, f"{NORM} is not finite"),
+        (lambda good: good | {NORM: ending_in(3.4e38, good[NORM].astype("f4"))}, "too large for bfloat16"),
         (lambda good: list(good.values()), "a checkpoint or a mapping"),
         (lambda good: "./no-such-folder", "no-such-folder"),
     ],

@@ -68,8 +68,9 @@ def _check_tied_head(config: ModelConfig, tensors: Mapping[str, Any], source: st
     if not config.tie_word_embeddings or embedding is None or HEAD not in tensors:
         return
     pair = np.asarray(tensors[embedding]), np.asarray(tensors[HEAD])
-    # By rows, to need no third array of this size.
-    if not all(np.array_equal(*rows) for rows in zip(*pair, strict=True)):
+    # By rows, to need no third array of this size. A NaN in both is for the loader to refuse.
+    unequal = (rows for rows in zip(*pair, strict=True) if not np.array_equal(*rows))
+    if not all(np.array_equal(*rows, equal_nan=True) for rows in unequal):
         raise ValueError(
             f"{source}: {HEAD} differs from {embedding}, but the config ties them; set "
             f"tie_word_embeddings to false in config.json to use both, or remove {HEAD}"

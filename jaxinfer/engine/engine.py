@@ -1,6 +1,7 @@
 """The loop: schedule a step, launch it, and record the step before it while the device works."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,10 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.request import KV_POOL, Request
 from jaxinfer.engine.scheduler import Limits, Scheduler, Step
 from jaxinfer.engine.speculation import Speculation, Speculator
 from jaxinfer.engine.stats import Stats
+
+logger = logging.getLogger("jaxinfer")
+
+NOT_FINITE = -1  # a row's drawn token and its rank, if the model's values overflowed
 
 
 class Purpose(Enum):
@@ -89,8 +94,11 @@ class Engine:
         for row, request in enumerate(readout.requests):
             if not next(kept) or request.finish_reason:  # a wrong draft, or it ended meanwhile
                 continue
-            if readout.purpose is Purpose.DRAW:
-                request.unread -= 1
+            draws = readout.purpose is Purpose.DRAW
+            request.unread -= draws
+            if (tokens if draws else ranks)[row] == NOT_FINITE:
+                request.fail()
+            elif draws:
                 request.append(tokens[row])
                 self._stats.generated_tokens += 1
                 if request.params.logprobs is not None:
@@ -100,9 +108,23 @@ class Engine:
             else:
                 request.add_score(values[row], greedy_token=tokens[row])
             if request.finish_reason:
+                _warn_if_cut_short(request)
                 self._retire(request)
 
     def _retire(self, request: Request) -> None:
         self.unfinished.remove(request)
         self.scheduler.remove(request)
         request.done = True
+
+
+def _warn_if_cut_short(request: Request) -> None:
+    if request.finish_reason == "error":
+        logger.warning(
+            'A request ended with finish_reason="error", since the model\'s values became NaN or infinite. '
+            "Check the weights: those of a training run may have diverged."
+        )
+    elif request.finish_reason == "length" and request.stop_reason == KV_POOL:
+        logger.warning(
+            f"An output was cut short at {request.max_length} tokens with its prompt, all that the KV pool "
+            f'holds (stop_reason="{KV_POOL}"). Enlarge the pool, or set max_tokens or max_model_len.'
+        )

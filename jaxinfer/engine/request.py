@@ -1,5 +1,6 @@
 """One sequence on its way through the engine."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
@@ -7,6 +8,8 @@ from jaxinfer.outputs import Logprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.tokenizer import Tokenizer
+
+KV_POOL = "kv_pool"
 
 
 @dataclass(eq=False, slots=True)
@@ -18,12 +21,14 @@ class Request:
     max_length: int
     params: SamplingParams
     seed: int = 0
+    limited_by_pool: bool = False  # whether `max_length` is just what the KV pool holds
     eos_token_id: int | None = None  # ends the request with no stop reason
     stop_ids: frozenset[int] = frozenset()  # all ids that end the request
     early_banned_ids: frozenset[int] = frozenset()  # those that min_tokens rules out
     bad_words: list[list[int]] = field(default_factory=list)
     tokenizer: Tokenizer | None = None  # None if no text is wanted
     detokenizer: Detokenizer | None = None
+    scores_prompt: bool = False
     unscored: range = range(0)  # given tokens whose logprobs are wanted and not yet dispatched
     cache_salt: str | None = None  # only requests with the same salt share pages
     keeps_pages: bool = False  # once all is computed, its pages move to `kept_pages`
@@ -69,9 +74,9 @@ class Request:
         if token_id in self.stop_ids:
             self.finish_reason = "stop"
             self.stop_reason = None if token_id == self.eos_token_id else token_id
-            has_text = self.stop_reason is not None and self.params.include_stop_str_in_output
+            has_text = self.params.include_stop_str_in_output
         elif len(self.token_ids) == self.max_length:
-            self.finish_reason = "length"
+            self.finish_reason, self.stop_reason = "length", KV_POOL if self.limited_by_pool else None
         if has_text and self.detokenizer and (stop := self.detokenizer.add(token_id)):
             self.finish_reason, self.stop_reason = "stop", stop
 
@@ -82,8 +87,18 @@ class Request:
         if position == self.max_length - 1:
             self.finish_reason = "length"
 
+    def fail(self) -> None:
+        """The model's values are not finite. Given tokens that have no logprob yet get NaN."""
+        if self.scores_prompt:
+            for position in range(1 + len(self.prompt_logprobs), self.prompt_length):
+                self.prompt_logprobs.append(self.logprobs_at(position, math.nan, None, [], []))
+        if len(self.token_ids) == self.max_length:  # it only scores
+            self.scores += [math.nan] * (self.max_length - self.prompt_length - len(self.scores))
+            self.is_greedy = False
+        self.finish_reason = "error"
+
     def logprobs_at(
-        self, position: int, value: float, rank: int, top_ids: list[int], top_values: list[float]
+        self, position: int, value: float, rank: int | None, top_ids: list[int], top_values: list[float]
     ) -> dict[int, Logprob]:
         """The token at `position` first, and then the likeliest, which are ranked by their order."""
         entries = {self.token_ids[position]: Logprob(value, rank)}

@@ -174,6 +174,7 @@ class JaxinferLM(TemplateLM):
         # A task's stop strings apply to the answer, and not to the thinking before it.
         running = [replace(params, stop=[]) for params in asked] if self._think_end else asked
         outputs = self.llm.generate(prompts, running, use_tqdm=not disable_tqdm)
+        _check_finite([output.outputs[0].finish_reason for output in outputs])
         return [
             postprocess_generated_text(output.outputs[0].text, params.stop, self._think_end)
             for output, params in zip(outputs, asked, strict=True)
@@ -186,6 +187,7 @@ class JaxinferLM(TemplateLM):
         scores = self.llm.score(
             contexts, continuations, SamplingParams(temperature=0), use_tqdm=not disable_tqdm
         )
+        _check_finite([score.finish_reason for score in scores])
         return [(score.cumulative_logprob, score.is_greedy) for score in scores]
 
     def _windows(self, text: str) -> list[TokenPair]:
@@ -225,6 +227,15 @@ class JaxinferLM(TemplateLM):
                 f"A request needs {tokens} tokens, but the KV pool holds {self._layout.max_length}. "
                 "Enlarge the pool, or set max_model_len to truncate requests there."
             )
+
+
+def _check_finite(finish_reasons: list[str | None]) -> None:
+    """lm-eval would count a broken answer as a wrong one, and report a plausible score."""
+    if failed := finish_reasons.count("error"):
+        raise ValueError(
+            f"The model's values became NaN or infinite in {failed} of {len(finish_reasons)} requests. "
+            "Check its weights."
+        )
 
 
 def _engine_options(

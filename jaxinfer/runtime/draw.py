@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
-from jaxinfer.runtime.logits import floats, integers
+from jaxinfer.engine.engine import NOT_FINITE
+from jaxinfer.runtime.logits import floats, integers, tempered
 from jaxinfer.runtime.seats import Option
 from jaxinfer.runtime.step_rows import Targets
 
@@ -28,13 +29,22 @@ def greedy(logits: jax.Array) -> jax.Array:
 def draw(
     tokens: jax.Array, logits: jax.Array, options: jax.Array, targets: Targets, *, noisy: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Stores each row's token in its seat, where the next step finds it."""
+    """Stores each row's token in its seat, where the next step finds it.
+
+    The host gets NOT_FINITE in place of a token whose logits hold NaN or +inf. Those win any argmax, and
+    spoil the peak or else survive it, so no pass has to look for them.
+    """
+    scores, sound = logits, jnp.array(True)
     if noisy:
         seed = (integers(options, targets, column) for column in (Option.SEED_LOW, Option.SEED_HIGH))
         noise = gumbel_noise(*seed, targets.position[:, None], logits.shape[1])  # type: ignore[call-arg, arg-type]
         # Added to a huge logit, noise would be rounded away.
-        perturbed = (logits - logits.max(1, keepdims=True)) + noise
-        logits = jnp.where(floats(options, targets, Option.TEMPERATURE) > 0, perturbed, logits)
-    drawn = greedy(logits)
+        peak = tempered(logits.max(1, keepdims=True), options, targets)
+        perturbed = (tempered(logits, options, targets) - peak) + noise
+        hot = floats(options, targets, Option.TEMPERATURE) > 0
+        scores = jnp.where(hot & (integers(options, targets, Option.TOP_K) != 1), perturbed, logits)
+        sound = jnp.isfinite(peak[:, 0])
+    drawn = greedy(scores)
+    sound &= jnp.isfinite(jnp.take_along_axis(logits, drawn[:, None], 1, mode="clip")[:, 0])
     seat = jnp.where(targets.seat < 0, len(tokens), targets.seat)
-    return tokens.at[seat, targets.position].set(drawn, mode="drop"), drawn
+    return tokens.at[seat, targets.position].set(drawn, mode="drop"), jnp.where(sound, drawn, NOT_FINITE)

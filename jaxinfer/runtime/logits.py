@@ -2,6 +2,9 @@
 
 Each is its own program, and runs only if some row needs it. It leaves the other rows' bits alone. A stage
 reads a row's history from its seat and keeps no state, so scoring a token sees what drawing it saw.
+
+The temperature needs no pass of its own: the filters and the draw scale the logits as they read them. No
+stage hides a NaN or a +inf, by which the draw and the report know that the model's values overflowed.
 """
 
 import jax
@@ -27,8 +30,19 @@ def floats(options: jax.Array, targets: Targets, column: int, count: int = 1) ->
 
 
 def _saturated(changed: jax.Array, logits: jax.Array) -> jax.Array:
-    """A ban stays a ban, and nothing else becomes infinite."""
-    return jnp.where(logits == -jnp.inf, logits, jnp.clip(changed, -_LARGEST, _LARGEST))
+    """A ban stays a ban, a fault stays a fault, and nothing else becomes infinite."""
+    return jnp.where(jnp.isfinite(logits), jnp.clip(changed, -_LARGEST, _LARGEST), logits)
+
+
+def _only(kept: jax.Array, logits: jax.Array) -> jax.Array:
+    return jnp.where(~kept & (logits < jnp.inf), -jnp.inf, logits)
+
+
+def tempered(logits: jax.Array, options: jax.Array, targets: Targets) -> jax.Array:
+    """A product keeps the logits' order on every device, so the largest may be found before scaling."""
+    temperature = floats(options, targets, Option.TEMPERATURE)
+    scaled = _saturated(logits * (1 / temperature), logits)
+    return jnp.where((temperature == 0) | (temperature == 1), logits, scaled)
 
 
 def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
@@ -44,7 +58,7 @@ def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets:
 
     bits = read(Option.ALLOWED, -(-vocab_size // 32))[:, :, None] >> jnp.arange(32)
     allowed = (bits & 1).reshape(rows, -1)[:, :vocab_size] == 1
-    logits = jnp.where(allowed | (read(Option.HAS_ALLOWED) == 0), logits, -jnp.inf)
+    logits = _only(allowed | (read(Option.HAS_ALLOWED) == 0), logits)
 
     biased = listed(read(Option.BIAS_IDS, MAX_LOGIT_BIAS), Option.BIAS_COUNT)
     biases = floats(options, targets, Option.BIAS_VALUES, MAX_LOGIT_BIAS)
@@ -59,7 +73,7 @@ def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets:
     recent = jnp.where(before >= read(Option.PROMPT_LENGTH), tokens[targets.seat[:, None], before], -1)
     begun = ((words[:, :, 1:] == recent[:, None]) | (words[:, :, 1:] == -1)).all(-1)
     banned = jnp.hstack([early, listed(words[:, :, 0], Option.BAD_WORD_COUNT, begun)])
-    return logits.at[row, banned].set(-jnp.inf, mode="drop")
+    return logits.at[row, banned].add(-jnp.inf, mode="drop")
 
 
 def penalise(
@@ -87,16 +101,10 @@ def penalise(
     return jnp.where(seen > 0, _saturated(changed, logits), logits)
 
 
-def temper(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
-    temperature = floats(options, targets, Option.TEMPERATURE)
-    return jnp.where(
-        (temperature == 0) | (temperature == 1), logits, _saturated(logits / temperature, logits)
-    )
-
-
 def keep_min_p(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
-    floor = logits.max(1, keepdims=True) + floats(options, targets, Option.LOG_MIN_P)
-    return jnp.where(logits < floor, -jnp.inf, logits)
+    peak = tempered(logits.max(1, keepdims=True), options, targets)
+    floor = peak + floats(options, targets, Option.LOG_MIN_P)
+    return _only(tempered(logits, options, targets) >= floor, logits)
 
 
 def keep_top_k(
@@ -105,23 +113,28 @@ def keep_top_k(
     k = integers(options, targets, Option.TOP_K)
     bits = jnp.where(logits == 0, 0, logits.view(jnp.uint32))
     keys = jnp.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # ordered as the floats are
-    return jnp.where(
-        (k == 0) | (keys >= _cutoff(keys, np.uint32(1), k.astype(jnp.uint32), 32, wide)), logits, -jnp.inf
-    )
+    # With k = 1 the row is drawn greedily, and needs no filter.
+    return _only((k <= 1) | (keys >= _cutoff(keys, np.uint32(1), k.astype(jnp.uint32), 32, wide)), logits)
 
 
 def keep_top_p(
     logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets, *, wide: bool
 ) -> jax.Array:
     p = floats(options, targets, Option.TOP_P)
-    weights = jnp.exp(logits - logits.max(1, keepdims=True))
+    peak = tempered(logits.max(1, keepdims=True), options, targets)
+    weights = jnp.exp(tempered(logits, options, targets) - peak)
     masses = jnp.round(weights * ((2**_MASS_BITS - 128) / total_weight(weights))).astype(jnp.uint32)
     masses = lax.optimization_barrier(masses)  # computed once, not in every pass of the search
     total = masses.sum(1, keepdims=True)
     needed = jnp.clip(jnp.ceil(total.astype(jnp.float32) * p).astype(jnp.uint32), 1, total)
-    return jnp.where(
-        (p == 1) | (masses >= _cutoff(masses, masses, needed, _MASS_BITS, wide)), logits, -jnp.inf
-    )
+    return _only((p == 1) | (masses >= _cutoff(masses, masses, needed, _MASS_BITS, wide)), logits)
+
+
+def temper(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
+    """Spells out the distribution that the draw implies, for a report of processed logprobs."""
+    best = jnp.arange(logits.shape[1]) == jnp.argmax(logits, 1, keepdims=True)
+    kept = best | (integers(options, targets, Option.TOP_K) != 1)
+    return _only(kept, tempered(logits, options, targets))
 
 
 def _cutoff(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.engine.engine import NOT_FINITE
 from jaxinfer.runtime.step_rows import Targets
 
 _GROUP = 64  # logits that the first round of top-k stands for by their maximum
@@ -14,7 +15,7 @@ _GROUP = 64  # logits that the first round of top-k stands for by their maximum
 
 class Report(NamedTuple):
     value: jax.Array
-    rank: jax.Array
+    rank: jax.Array  # or NOT_FINITE, if the logits hold NaN or +inf, or nothing but -inf
     top_ids: jax.Array
     top_values: jax.Array
 
@@ -64,7 +65,8 @@ def report(logits: jax.Array, tokens: jax.Array, targets: Targets, *, top: int, 
     top_ids = _likeliest(logits, top)
     token = tokens.at[targets.seat, targets.position].get(mode="clip")[:, None]
     values = jnp.take_along_axis(logits, jnp.hstack([token, top_ids]), 1, mode="clip")
-    rank = (logits >= values[:, :1]).sum(1)
+    rank, faults = row_sums([x.astype(jnp.int32) for x in (logits >= values[:, :1], ~(logits < jnp.inf))])
+    rank = jnp.where((faults == 0) & jnp.isfinite(values[:, 1:2]), rank, NOT_FINITE)[:, 0]
     if normalise:
         peak = values[:, 1:2]
         # The barrier keeps the logarithm's last multiply from fusing with the subtraction.

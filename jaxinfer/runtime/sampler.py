@@ -25,10 +25,10 @@ TOP_BUCKETS = (1, 20, 128, 1024)
 class Stage(IntFlag):
     CONSTRAIN = auto()
     PENALISE = auto()
-    TEMPER = auto()
     MIN_P = auto()
     TOP_K = auto()
     TOP_P = auto()
+    TEMPER = auto()
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,14 @@ class Sampler:
             p.allowed_token_ids or p.logit_bias or p.min_tokens or p.bad_words for p in params
         )
         sampled = [p for p in params if p.temperature]
-        if purpose is Purpose.DRAW or self._processed:
-            wanted |= Stage.TEMPER * any(p.temperature != 1 for p in sampled)
-            wanted |= Stage.MIN_P * any(p.min_p for p in sampled)
-            wanted |= Stage.TOP_K * any(p.top_k for p in sampled)
-            wanted |= Stage.TOP_P * any(p.top_p < 1 for p in sampled)
         top = max((p.logprobs for p in params if p.logprobs is not None), default=None)
+        if purpose is Purpose.DRAW or self._processed:
+            wanted |= Stage.MIN_P * any(p.min_p for p in sampled)
+            wanted |= Stage.TOP_K * any(p.top_k > 1 for p in sampled)
+            wanted |= Stage.TOP_P * any(p.top_p < 1 for p in sampled)
+            wanted |= Stage.TEMPER * (
+                self._processed and any(p.temperature != 1 or p.top_k == 1 for p in sampled)
+            )
         history = min(max(penalised, default=0), self._layout.max_length)
         return Needs(purpose, Stage(wanted), bool(sampled), history, top)
 
@@ -81,6 +83,8 @@ class Sampler:
     def every_program(self) -> Iterator[tuple[int, Needs]]:
         """Slices that, together, run all that any request can need."""
         everything = Needs(Purpose.DRAW, ~Stage(0), noisy=True)
+        if self._processed:  # only a report runs `temper`
+            everything = replace(everything, top=0)
         variety = [Needs(Purpose.DRAW), *(replace(everything, history=n) for n in self._histories)]
         variety += [Needs(Purpose.SCORE_OUTPUT, top=top) for top in self._tops]
         return ((rows, needs) for needs in variety for rows in dict.fromkeys(self.buckets(needs)))
@@ -100,7 +104,6 @@ class Sampler:
         logits = apply(Stage.PENALISE, stages.penalise, history=smallest_fit(self._histories, needs.history))
         if needs.purpose is Purpose.SCORE_OUTPUT:
             tokens = run(("greedy", rows), greedy, logits)
-        logits = apply(Stage.TEMPER, stages.temper)
         logits = apply(Stage.MIN_P, stages.keep_min_p)
         logits = apply(Stage.TOP_K, stages.keep_top_k, wide=self._wide)
         logits = apply(Stage.TOP_P, stages.keep_top_p, wide=self._wide)
@@ -112,7 +115,7 @@ class Sampler:
             return seats, tokens, None
         top = smallest_fit(self._tops, needs.top)
         describe = partial(report, top=top, normalise=self._normalise)
-        reported = logits if self._processed else raw
+        reported = apply(Stage.TEMPER, stages.temper) if self._processed else raw
         return (
             seats,
             tokens,

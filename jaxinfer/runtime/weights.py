@@ -34,14 +34,18 @@ def _scramble(x: jax.Array) -> jax.Array:
 
 
 def _checksum(tensor: jax.Array, rows: int, shards: int) -> jax.Array:
-    """A wrapping sum of hashes of (index, value), over the first `rows` rows of all shards together."""
+    """A wrapping sum of hashes of (index, value), over the first `rows` rows of all shards together.
+
+    A last word, from the same pass, counts the values that are not finite.
+    """
     bits = tensor.reshape(-1).view(f"u{tensor.dtype.itemsize}").astype(jnp.uint32)
     index = jnp.arange(tensor.size, dtype=jnp.uint32)
     if shards > 1:
         index += lax.axis_index(TENSOR_AXIS).astype(jnp.uint32) * np.uint32(tensor.size)
     real = index < np.uint32(rows * math.prod(tensor.shape[1:]))
     words = tuple(_scramble(bits + _scramble(index) * np.uint32(key)) * real for key in _CHECKSUM_KEYS)
-    own = jnp.stack(lax.reduce(words, (np.uint32(0),) * 2, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,)))
+    words += ((~jnp.isfinite(tensor.reshape(-1).astype(jnp.float32))).astype(jnp.uint32),)
+    own = jnp.stack(lax.reduce(words, (np.uint32(0),) * 3, lambda a, b: tuple(map(lax.add, a, b)), (0,)))
     return lax.psum(own, TENSOR_AXIS) if shards > 1 else own
 
 
@@ -101,6 +105,13 @@ class Weights:
                 self._put(name, self._make_dummy(name))
             yield
 
+    def check(self, tensors: Mapping[str, Any]) -> Iterator[None]:
+        """Refuses what `load` would, and keeps nothing: the device may have no room for two models."""
+        for name in self._shapes:
+            if name in tensors:
+                self._placed(name, tensors[name])
+            yield
+
     def _make_dummy(self, name: str) -> Any:
         shape, kind, dtype = self._shapes[name], name.rpartition(".")[2], self._build.dtype
         if kind in _DUMMY_CONSTANTS:
@@ -110,6 +121,14 @@ class Weights:
         return self._programs.run(("dummy weights", shape, kind), make, seed).addressable_data(0)
 
     def _put(self, name: str, source: Any) -> None:
+        arrays, checksums = self._placed(name, source)
+        self._checksums |= checksums
+        for placed, array in arrays.items():
+            self.arrays[placed] = array
+            self._parked.pop(placed, None)
+
+    def _placed(self, name: str, source: Any) -> tuple[dict[str, jax.Array], dict[str, bytes]]:
+        """The arrays that a stored tensor becomes, and their checksums, by name."""
         kind, slot = name.rpartition(".")[2], self._slots[name]
         prefix = name.removesuffix(kind)
         if source.dtype == np.float64:  # our programs have no 64-bit types
@@ -132,10 +151,14 @@ class Weights:
         else:
             spec, source = P(), self._programs.put(source)
         placed, checksums = self._programs.run(key, place, source, out=(spec, P()))
-        self._checksums |= {prefix + kind: np.asarray(total).tobytes() for kind, total in checksums.items()}
-        for kind, array in placed.items():
-            self.arrays[prefix + kind] = array
-            self._parked.pop(prefix + kind, None)
+        totals = {prefix + kind: np.asarray(total) for kind, total in checksums.items()}
+        if any(total[-1] for total in totals.values()):
+            raise ValueError(
+                f"{name} is not finite: it holds NaN or infinity, or a value too large for "
+                f"{self._build.dtype.name}. Use sound weights, such as an earlier checkpoint's."
+            )
+        arrays = {prefix + kind: array for kind, array in placed.items()}
+        return arrays, {placed: total[:-1].tobytes() for placed, total in totals.items()}
 
     def park(self) -> None:
         for name in list(self.arrays):

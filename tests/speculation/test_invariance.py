@@ -234,7 +234,7 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(tiny_model, drafters):
 
 def test_a_drafter_that_is_not_finite_harms_nothing(tiny_model, drafters, expected, tmp_path):
     config, weights = eagle3(**TAPS)
-    weights["fc.weight"][0] = float("nan")
+    weights["fc.weight"][0] = 3e38  # its sums overflow
     config = drafters["eagle3"] | {"model": save_head(tmp_path, config, weights)}
     llm = small_llm(tiny_model, speculative_config=config)
     assert everything(generate(llm, PROMPTS, PARAMS)) == expected
