@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 import xxhash
 from safetensors import SafetensorError
 
+from jaxinfer._call_thread import CallThread
+from jaxinfer._files import write_whole
 from jaxinfer._values import refusal
 
 T = TypeVar("T")
@@ -84,13 +86,13 @@ class KVBundle:
         """Writes a safetensors file, which appears whole or not at all."""
         target = _as_path(path)
         try:
-            safetensors.numpy.save_file(self._tensors(), target, self._metadata())  # renames when done
-        except (SafetensorError, OSError) as error:
+            write_whole(target, self._pieces())
+        except OSError as error:
             raise ValueError(f"Cannot write {target} ({error}). Name a file in a writable folder.") from None
 
     def to_bytes(self) -> bytes:
         """What `save` would write."""
-        return safetensors.numpy.save(self._tensors(), self._metadata())
+        return b"".join(self._pieces())
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "KVBundle":
@@ -129,8 +131,19 @@ class KVBundle:
         bundle.verify(name)
         return bundle
 
-    def _tensors(self) -> dict[str, np.ndarray]:
-        return {name: np.ascontiguousarray(getattr(self, name)) for name in _TENSORS}
+    def _pieces(self) -> list[bytes | memoryview]:
+        """The file. safetensors would either copy the KV, or write under a name that outlives `kill -9`."""
+        names = {dtype: name for name, dtype in _DTYPES.items()}
+        header: dict[str, Any] = {"__metadata__": self._metadata()}
+        data, end = [], 0
+        for name in _TENSORS:  # the widest type first, which aligns them all
+            tensor = np.ascontiguousarray(getattr(self, name))
+            span = [end, end := end + tensor.nbytes]
+            header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+            data.append(tensor.reshape(-1).view(np.uint8).data)
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return [len(text).to_bytes(8, "little"), text, *data]
 
     def _metadata(self) -> dict[str, str]:
         return {
@@ -143,9 +156,12 @@ class KVBundle:
 
 
 def _for_each_block(function: Callable[[np.ndarray], T], kv: np.ndarray) -> list[T]:
-    # xxhash and NumPy both release the GIL.
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxinfer-digest") as threads:
-        return list(threads.map(function, kv))
+    def in_parallel() -> list[T]:
+        # xxhash and NumPy both release the GIL.
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxinfer-digest") as threads:
+            return list(threads.map(function, kv))
+
+    return CallThread("jaxinfer-digest").call(in_parallel)  # Ctrl-C would wedge an executor
 
 
 def _block_digest(block: np.ndarray) -> bytes:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import resource
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -139,3 +142,20 @@ def test_a_save_that_fails_half_way_leaves_the_old_file(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files with no name")
+def test_a_save_that_is_killed_half_way_leaves_nothing(tmp_path):
+    script = """
+import resource, signal, sys
+from jaxinfer import KVBundle
+bundle = KVBundle.load(sys.argv[1])
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # as fatal as kill -9, and surely in mid-write
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+bundle.save(sys.argv[2])
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script, SAMPLE, tmp_path / "kv"]).returncode == -signal.SIGXFSZ
+    )
+    assert list(tmp_path.iterdir()) == []

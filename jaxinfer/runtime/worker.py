@@ -4,14 +4,18 @@ A caller's mesh, trace and settings are local to the caller's thread, so they do
 does Ctrl-C, so a step is never torn. Calls from several threads simply queue.
 """
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import atexit
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import jax
 
+from jaxinfer._call_thread import CallThread, finish_all
+
 T = TypeVar("T")
+
+atexit.register(finish_all)  # again, so that it runs before JAX drops its backends
 
 _pinned = ExitStack()  # never closed, so each setting lasts as long as its thread
 
@@ -32,15 +36,10 @@ def _pin_settings() -> None:
         _pinned.enter_context(setting)
 
 
-class Worker:
+class Worker(CallThread):
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "jaxinfer", initializer=_pin_settings)
-
-    def start(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        return self._thread.submit(function, *args)
-
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        return self.start(function, *args).result()
+        super().__init__("jaxinfer")
+        self.call(_pin_settings)
 
     def iterate(self, work: Iterator[T]) -> Iterator[T]:
         """Advance `work` one item a call, so that Ctrl-C stops it soon and others get their turn."""

@@ -1,0 +1,86 @@
+"""A thread that runs calls in order, and that Ctrl-C in a caller cannot wedge.
+
+Ctrl-C raises between any two bytecodes, so it can leave one of `threading`'s conditions or semaphores held,
+as in `ThreadPoolExecutor.submit` and `Future.result`. A queue and a plain lock are C, and cannot be torn.
+"""
+
+import atexit
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_running: dict[threading.Thread, SimpleQueue] = {}
+_exiting = threading.Event()
+
+
+class _Outcome(Future[T]):
+    def __init__(self) -> None:
+        super().__init__()
+        unsettled = self._unsettled = threading.Lock()
+        unsettled.acquire()
+        self.add_done_callback(lambda _: unsettled.release())
+
+    def result(self, timeout: float | None = None) -> T:
+        if timeout is None:
+            with self._unsettled:  # after this, the other thread needs the future's condition no more
+                pass
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # or an error's traceback would lead back to the error, and keep all that it saw
+
+
+class CallThread:
+    """It ends once nothing refers to it. Python's exit waits for the calls that are queued."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue = SimpleQueue()
+        weakref.finalize(self, self._calls.put, None)
+        thread = threading.Thread(target=_serve, args=(self._calls,), name=name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # it tore the wait inside `start`
+                raise error.__context__ from None
+            raise
+        _running[thread] = self._calls
+
+    def start(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        if _exiting.is_set():
+            raise RuntimeError("Python is exiting, so jaxinfer takes no more work.")
+        outcome: Future[T] = _Outcome()
+        self._calls.put((outcome, function, args))
+        return outcome
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        return self.start(function, *args).result()
+
+
+def _serve(calls: SimpleQueue) -> None:
+    while call := calls.get():
+        _run(*call)
+        del call  # an idle thread must keep no model alive
+    _running.pop(threading.current_thread(), None)
+
+
+def _run(outcome: Future, function: Callable[..., Any], args: tuple) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+            del outcome  # as in `_Outcome.result`
+
+
+@atexit.register
+def finish_all() -> None:
+    """A thread that was still in XLA as Python ended would crash the process."""
+    _exiting.set()
+    for thread, calls in _running.copy().items():
+        calls.put(None)
+        thread.join()
