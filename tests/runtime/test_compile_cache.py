@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,11 @@ from jaxinfer.runtime.programs import Programs
 
 @pytest.fixture
 def hits(monkeypatch):
-    def of_a_new_engine(folder):
+    def of_a_new_engine(folder, name="double"):
         monkeypatch.setenv("JAXINFER_CACHE_DIR", str(folder))
         stats = Stats()
         programs = Programs(jax.make_mesh((1,), ("x",)), "", stats)
-        assert programs.run(("double",), lambda x: 2 * x, np.int32(4)) == 8
+        assert programs.run((name,), lambda x: 2 * x, np.int32(4)) == 8
         return stats.compile_cache_hits
 
     return of_a_new_engine
@@ -30,6 +31,33 @@ def test_a_damaged_or_unwritable_compile_cache_costs_only_time(hits, tmp_path):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [hits(tmp_path), hits(tmp_path), hits(entry / "under a file")] == [0, 1, 0]
+
+
+def test_a_failed_write_leaves_nothing(hits, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        hits(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_programs_that_were_used_least_recently_are_evicted(hits, tmp_path, monkeypatch):
+    for age, name in enumerate("ab"):
+        before = set(tmp_path.iterdir())
+        hits(tmp_path, name)
+        (entry,) = set(tmp_path.iterdir()) - before
+        os.utime(entry, (age, age))
+    notes = tmp_path / "notes"
+    notes.write_bytes(bytes(10**6))
+    os.utime(notes, (0, 0))
+    monkeypatch.setenv("JAXINFER_CACHE_BYTES", str(entry.stat().st_size * 5 // 2))
+    assert [hits(tmp_path, name) for name in "acacb"] == [1, 0, 1, 1, 0]
+    assert len(list(tmp_path.iterdir())) == 3 and notes.exists()
+    monkeypatch.setenv("JAXINFER_CACHE_BYTES", "4G")
+    with pytest.raises(ValueError, match="JAXINFER_CACHE_BYTES must be a whole number"):
+        hits(tmp_path)
 
 
 @pytest.mark.parametrize("traced", ["checkpoint/quantize.py", "kv_bundle.py", "runtime/draw.py"])
