@@ -66,46 +66,61 @@ class HubRepository(Source):
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self.revision = revision
-        self._snapshot: str | None = None
+        self._commit: str | None = None  # that of the first file found
 
     def find(self, filename: str) -> Path | None:
+        # A commit never changes, so what the cache knows of it needs no hub, which may be down or slow.
+        if self._commit:
+            cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._commit)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
         try:
             path = huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
-        except RevisionNotFoundError as error:
-            raise ValueError(
-                f"{self.name} has no revision {self.revision!r}; give a branch, a tag or a commit"
-            ) from error
-        except RepositoryNotFoundError as error:
-            raise ValueError(
-                f"{self.name} is neither a folder nor a hub model that you can read; check the name, "
-                "and for a gated or private model get access and run `hf auth login`"
-            ) from error
         except Exception as error:  # The HTTP library, and so its errors, varies with the client's version.
             if self._means_absent(error, filename):
                 return None
-            reason = error.__cause__ or error
-            first_line = str(reason).partition("\n")[0]
-            raise ValueError(
-                f"cannot fetch {filename} of {self.name} from the hub ({type(reason).__name__}: "
-                f"{first_line}); check the name and the connection, or set HF_HUB_OFFLINE=1 to use only "
-                "cached files"
-            ) from error
-        snapshot = path[: -len(filename)]
-        if self._snapshot not in (None, snapshot):
+            raise self._failure(error, filename) from error
+        commit = Path(path[: -len(filename)]).name
+        if self._commit not in (None, commit):
             raise ValueError(f"{self.name} changed on the hub while it was being read; try again")
-        self._snapshot = snapshot
+        self._commit = commit
         return Path(path)
 
     def _means_absent(self, error: Exception, filename: str) -> bool:
         """An outage must not pass for absence: without its generation config, a model answers differently."""
-        if not isinstance(error, LocalEntryNotFoundError):
+        if not isinstance(error, LocalEntryNotFoundError | RepositoryNotFoundError):
             return isinstance(error, RemoteEntryNotFoundError)
         # A mirror's 404 lacks the hub's error header, so the client reports it like an outage.
         response = getattr(error.__cause__, "response", None)
-        if huggingface_hub.constants.HF_HUB_OFFLINE or getattr(response, "status_code", None) == 404:
+        if isinstance(error, LocalEntryNotFoundError) and (
+            huggingface_hub.constants.HF_HUB_OFFLINE or getattr(response, "status_code", None) == 404
+        ):
             return True
         cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
         return cached is huggingface_hub._CACHED_NO_EXIST
+
+    def _failure(self, error: Exception, filename: str) -> ValueError:
+        if isinstance(error, RevisionNotFoundError):
+            return ValueError(
+                f"{self.name} has no revision {self.revision!r}; give a branch, a tag or a commit"
+            )
+        offline = "set HF_HUB_OFFLINE=1 to use only cached files"
+        if isinstance(error, RepositoryNotFoundError) and self._commit:
+            return ValueError(
+                f"the hub refuses {filename} of {self.name}, which is gated or private; "
+                f"get access and run `hf auth login`, or {offline}"
+            )
+        if isinstance(error, RepositoryNotFoundError):
+            return ValueError(
+                f"{self.name} is neither a folder nor a hub model that you can read; check the name, "
+                "and for a gated or private model get access and run `hf auth login`"
+            )
+        reason = error.__cause__ or error
+        first_line = str(reason).partition("\n")[0]
+        return ValueError(
+            f"cannot fetch {filename} of {self.name} from the hub ({type(reason).__name__}: "
+            f"{first_line}); check the name and the connection, or {offline}"
+        )
 
     def missing(self, filename: str) -> ValueError:
         model = self.name if self.revision is None else f"{self.name} at revision {self.revision!r}"

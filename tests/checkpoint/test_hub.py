@@ -22,7 +22,7 @@ class Mirror(BaseHTTPRequestHandler):
         hub.requests.append(self.path)
         file = hub.folder / Path(self.path).name
         found = self.path.startswith(f"/{NAME}/resolve/") and file.exists()
-        status = hub.failures.get(file.name, 200 if found else 404)
+        status = hub.outage or hub.failures.get(file.name, 200 if found else 404)
         body = file.read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("X-Repo-Commit", hub.commit)
@@ -30,6 +30,8 @@ class Mirror(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         if status == 404 and hub.explains_404:
             self.send_header("X-Error-Code", "EntryNotFound")
+        if status == 401:
+            self.send_header("X-Error-Code", "GatedRepo")
         self.end_headers()
         return body
 
@@ -45,6 +47,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.folder = Path(shutil.copytree(tiny_model, tmp_path / "served"))
         server.requests, server.failures, server.commit, server.explains_404 = [], {}, "a" * 40, False
+        server.outage = None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -101,6 +104,34 @@ def test_an_absence_on_record_outlasts_a_failure(hub):
     tokenizer = find_tokenizer(NAME)
     hub.failures = dict.fromkeys(["tokenizer.json", "vocab.json"], 403)
     assert find_tokenizer(NAME) == tokenizer
+
+
+@pytest.mark.parametrize("status", [503, 429, 401])
+def test_a_cached_model_opens_at_once_while_the_hub_is_down_or_wants_a_token(hub, status):
+    hub.explains_404 = True
+    (hub.folder / "generation_config.json").unlink()
+    open_checkpoint(NAME).tensors()
+    tokenizer = find_tokenizer(NAME)
+    hub.outage, hub.requests = status, []
+    assert len(open_checkpoint(NAME).tensors()) == 21
+    assert find_tokenizer(NAME) == tokenizer
+    assert len(hub.requests) == 2  # each asks which commit is the newest, and never tries again
+
+
+def test_a_gated_model_that_is_cached_in_part_is_refused(hub):
+    open_checkpoint(NAME)
+    hub.outage = 401
+    with pytest.raises(ValueError, match=r"refuses model\.safetensors.*hf auth login"):
+        open_checkpoint(NAME).tensors()
+
+
+def test_an_absence_on_record_ends_with_its_commit(hub):
+    hub.explains_404, file = True, hub.folder / "generation_config.json"
+    file.unlink()
+    assert open_checkpoint(NAME).generation_config == {}
+    file.write_text('{"top_k": 3}')
+    hub.commit = "b" * 40
+    assert open_checkpoint(NAME).generation_config == {"top_k": 3}
 
 
 def test_never_mixes_two_commits(hub):
