@@ -1,16 +1,22 @@
 """Converting a checkpoint so that the target appears complete or not at all."""
 
+import json
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from jaxinfer._call_thread import CallThread
+from jaxinfer._files import staged
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.checkpoint import CONFIG, GENERATION_CONFIG
+from jaxinfer.checkpoint.converted_format import FORMAT_VERSION, MANIFEST
 from jaxinfer.checkpoint.drafters import eagle_tensors
 from jaxinfer.checkpoint.sources import open_source
+from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.checkpoint.tokenizer_files import TOKENIZER_FILES
 
 _NAMED_TEMPLATES = "additional_chat_templates"
@@ -39,23 +45,16 @@ def convert(
     files += config.parent.glob(f"{_NAMED_TEMPLATES}/*.jinja")
     tensors = weights.stored
 
-    # Only now, so that a refusal does not wait seconds for Orbax to load.
+    # Only now, so that a refusal does not wait seconds for JAX to load.
     from convert.quantizing import quantized_config_file, quantized_tensors
-    from convert.weights import write_weights
 
     if quantize:
         tensors = quantized_tensors(checkpoint.config, tensors, quantize)
 
     try:
-        with _staging_for(folder) as staging:
-            write_weights(tensors, staging)
-            for file in files:
-                copy = staging / file.relative_to(config.parent)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
-            # The config goes last: without it, what a killed run leaves does not open.
-            settings = quantized_config_file(config, quantize) if quantize else config.read_bytes()
-            (staging / CONFIG).write_bytes(settings)
+        contents = {file.relative_to(config.parent).as_posix(): file.read_bytes() for file in files}
+        contents[CONFIG] = quantized_config_file(config, quantize) if quantize else config.read_bytes()
+        _write_until_interrupted(folder, tensors, contents)
     except OSError as error:
         raise ValueError(
             f"cannot write {folder} ({error}); give a writable place with enough room"
@@ -73,13 +72,43 @@ def _check_target(folder: Path) -> None:
         raise ValueError(f"{folder} is a mount point or the current folder; give a new folder inside it")
 
 
-@contextmanager
-def _staging_for(folder: Path) -> Iterator[Path]:
-    """A sibling that becomes `folder` in one rename, which fails if `folder` has been filled meanwhile."""
-    staging = folder.with_name(f"{folder.name}.partial-{secrets.token_hex(4)}")
-    staging.mkdir(parents=True)
+def _write_until_interrupted(
+    folder: Path, tensors: Mapping[str, StoredTensor], contents: Mapping[str, bytes]
+) -> None:
+    """Writes on another thread, and stops between tensors. Ctrl-C inside Orbax would leave its threads
+    writing, into a folder that is being removed.
+    """
+    interrupted = False
+
+    def read_or_stop(read: Callable[[], np.ndarray]) -> np.ndarray:
+        if interrupted:
+            raise InterruptedError
+        return read()
+
+    stoppable = {
+        name: StoredTensor(t.shape, t.dtype, partial(read_or_stop, t.read)) for name, t in tensors.items()
+    }
+    thread = CallThread("jaxinfer-convert")
     try:
-        yield staging
-        staging.rename(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        thread.call(_write, folder, stoppable, contents)
+    except KeyboardInterrupt:
+        interrupted = True
+        thread.call(lambda: None)  # waits until it has cleaned up
+        raise
+
+
+def _write(folder: Path, tensors: Mapping[str, StoredTensor], contents: Mapping[str, bytes]) -> None:
+    from convert.weights import write_weights  # Orbax takes seconds to load
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # The rename fails if `folder` has been filled meanwhile.
+    with staged(folder) as new:
+        new.mkdir()
+        checksums = {name: zlib.crc32(content) for name, content in contents.items()}
+        manifest = {"format_version": FORMAT_VERSION, "file_checksums": checksums} | write_weights(
+            tensors, new
+        )
+        (new / MANIFEST).write_text(json.dumps(manifest) + "\n")
+        for name, content in contents.items():
+            (new / name).parent.mkdir(exist_ok=True)
+            (new / name).write_bytes(content)

@@ -1,7 +1,6 @@
-"""Writing tensors as one Orbax checkpoint with its manifest, holding one tensor at a time."""
+"""Writing tensors as one Orbax checkpoint, holding one tensor at a time."""
 
 import asyncio
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 from tqdm import tqdm
 
-from jaxinfer.checkpoint.converted_format import (
-    FORMAT_VERSION,
-    MANIFEST,
-    WEIGHTS,
-    checksum,
-    tensorstore_reason,
-)
+from jaxinfer.checkpoint.converted_format import WEIGHTS, checksum, tensorstore_reason
 from jaxinfer.checkpoint.tensors import StoredTensor
 
 # Reading and writing copy a chunk at a time, so this bounds the memory needed beyond the tensor.
@@ -42,14 +35,14 @@ class _OneAtATime(ocp.type_handlers.NumpyHandler):
             for write in await super().serialize(
                 [array], [info], [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
             ):
-                # Awaited, so that Ctrl-C takes effect between tensors.
                 await asyncio.to_thread(write.result)
         except ValueError as error:
             raise OSError(tensorstore_reason(error)) from error
         self.progress.update()
 
 
-def write_weights(tensors: Mapping[str, StoredTensor], folder: Path) -> None:
+def write_weights(tensors: Mapping[str, StoredTensor], folder: Path) -> dict[str, Any]:
+    """Returns what the manifest says about them."""
     weights = folder / WEIGHTS
     with tqdm(total=len(tensors), desc="Converting", unit="tensor") as progress:
         writer = _OneAtATime(progress)
@@ -61,9 +54,7 @@ def write_weights(tensors: Mapping[str, StoredTensor], folder: Path) -> None:
         with ocp.Checkpointer(handler) as checkpointer:
             checkpointer.save(weights, args=ocp.args.PyTreeSave(dict(tensors)))
     files = sorted(file for name in tensors for file in (weights / name).rglob("*") if file.is_file())
-    manifest = {
-        "format_version": FORMAT_VERSION,
+    return {
         "tensors": writer.entries,
         "file_sizes": {file.relative_to(weights).as_posix(): file.stat().st_size for file in files},
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest) + "\n")

@@ -1,4 +1,4 @@
-"""The weights of a converted checkpoint: an Orbax checkpoint, and a manifest that vouches for it."""
+"""A converted checkpoint: Orbax weights, and a manifest that vouches for them and for the other files."""
 
 import itertools
 import zlib
@@ -12,7 +12,7 @@ import numpy as np
 from jaxinfer.checkpoint.sources import Folder, Source, read_json
 from jaxinfer.checkpoint.tensors import StoredTensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks file_checksums
 MANIFEST = "jaxinfer.json"
 WEIGHTS = "weights"
 
@@ -22,16 +22,28 @@ def checksum(array: np.ndarray) -> int:
 
 
 def is_converted(source: Source) -> bool:
-    """Raises ValueError if the source is converted, but to a format that this code cannot read."""
+    """Raises ValueError if it is, but in an unknown format, or with a damaged config or tokenizer."""
     path = source.find(MANIFEST) if isinstance(source, Folder) else None
     if path is None:
         return False
-    version = read_json(path).get("format_version")
-    if version != FORMAT_VERSION:
+    manifest = read_json(path)
+    version = manifest.get("format_version")
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(
-            f"{path} has format version {version!r}, and this jaxinfer reads version {FORMAT_VERSION}; "
+            f"{path} has format version {version!r}, and this jaxinfer reads 1 and {FORMAT_VERSION}; "
             "upgrade jaxinfer, or convert the model again"
         )
+    checksums = {} if version == 1 else manifest.get("file_checksums")
+    if not isinstance(checksums, dict):
+        raise _damaged(path, "it has no file_checksums")
+    for filename, expected in checksums.items():
+        file = source.find(filename)
+        if file is None or zlib.crc32(file.read_bytes()) != expected:
+            raise ValueError(
+                f"{path.parent / filename} is {'damaged or edited (wrong checksum)' if file else 'missing'}; "
+                "copy or convert the checkpoint again, or if you meant the change, remove the file's entry "
+                f"from file_checksums in {MANIFEST}"
+            )
     return True
 
 

@@ -1,4 +1,4 @@
-"""Reads frozen samples of format version 1. Never regenerate them: they stand for users' checkpoints."""
+"""Reads frozen samples of each format version. Never regenerate them: they stand for users' checkpoints."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.models.config import LayerConfig
 from jaxinfer.models.quantization import Scheme
 
@@ -22,8 +22,14 @@ def folder(tmp_path):
     return Path(shutil.copytree(SAMPLE, tmp_path / "sample"))
 
 
-def test_reads_version_1():
-    checkpoint = open_checkpoint(SAMPLE)
+@pytest.fixture
+def folder_2(tmp_path):
+    return Path(shutil.copytree(SAMPLE.with_name("format_2"), tmp_path / "sample_2"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_reads_each_version(version):
+    checkpoint = open_checkpoint(SAMPLE.with_name(f"format_{version}"))
     tensors = checkpoint.tensors()
     assert checkpoint.eos_token_ids == (2, 3)
     assert len(tensors) == 12
@@ -55,8 +61,8 @@ def test_reads_in_a_thread_with_a_running_event_loop():
 
 
 def test_refuses_a_later_version(folder):
-    (folder / "jaxinfer.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    (folder / "jaxinfer.json").write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         open_checkpoint(folder)
 
 
@@ -83,3 +89,34 @@ def test_a_flipped_bit_never_gives_wrong_weights(folder, filename, offset):
     (folder / NORM / filename).write_bytes(contents)
     with pytest.raises(ValueError, match=f"{NORM} is truncated or damaged"):
         dict(open_checkpoint(folder).tensors())
+
+
+@pytest.mark.parametrize("filename", ["config.json", "generation_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize("load", [open_checkpoint, find_tokenizer])
+def test_a_flipped_bit_in_a_small_file_or_its_loss_is_refused(folder_2, filename, load):
+    file = folder_2 / filename
+    file.write_bytes(file.read_bytes().replace(b"2", b"3", 1))
+    with pytest.raises(ValueError, match=f"{filename} is damaged or edited"):
+        load(folder_2)
+    file.unlink()
+    with pytest.raises(ValueError, match=f"{filename} is missing"):
+        load(folder_2)
+
+
+def test_no_flipped_bit_in_the_manifest_turns_the_checksums_off(folder_2):
+    (folder_2 / "generation_config.json").write_text("{}")
+    manifest = (folder_2 / "jaxinfer.json").read_bytes()
+    for bit in range(8 * manifest.index(b'"tensors"')):
+        flipped = bytearray(manifest)
+        flipped[bit // 8] ^= 1 << bit % 8
+        (folder_2 / "jaxinfer.json").write_bytes(flipped)
+        with pytest.raises(ValueError):
+            open_checkpoint(folder_2)
+
+
+def test_a_file_may_be_edited_once_its_checksum_is_removed(folder_2):
+    manifest = json.loads((folder_2 / "jaxinfer.json").read_text())
+    del manifest["file_checksums"]["generation_config.json"]
+    (folder_2 / "jaxinfer.json").write_text(json.dumps(manifest))
+    (folder_2 / "generation_config.json").write_text('{"top_k": 3}')
+    assert open_checkpoint(folder_2).generation_config == {"top_k": 3}

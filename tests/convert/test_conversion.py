@@ -1,7 +1,10 @@
+import json
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -42,6 +45,10 @@ def test_keeps_every_tensor_and_file(tiny_model, tmp_path, monkeypatch):
     for file in [*source.glob("*.json"), *source.rglob("*.jinja")]:
         assert (target / file.relative_to(source)).read_bytes() == file.read_bytes()
     assert list(target.parent.iterdir()) == [target]
+    copies = {str(file.relative_to(target)) for file in [*target.glob("*.json"), *target.rglob("*.jinja")]}
+    assert json.loads((target / "jaxinfer.json").read_text())["file_checksums"].keys() == copies - {
+        "jaxinfer.json"
+    }
 
 
 def test_holds_one_tensor_at_a_time_and_splits_large_ones(tmp_path, monkeypatch):
@@ -78,7 +85,7 @@ def test_refuses_a_target_that_is_in_use(tmp_path, monkeypatch):
 
 def test_spares_a_target_that_is_filled_meanwhile(tmp_path, monkeypatch):
     target = tmp_path / "target"
-    monkeypatch.setattr(weights, "write_weights", lambda *_: (target / "theirs").mkdir(parents=True))
+    monkeypatch.setattr(weights, "write_weights", lambda *_: (target / "theirs").mkdir(parents=True) or {})
     with pytest.raises(ValueError, match="cannot write"):
         convert(SAMPLE, target)
     assert sorted(tmp_path.rglob("*")) == [target, target / "theirs"]
@@ -112,6 +119,31 @@ def test_a_killed_run_leaves_nothing_that_loads_and_can_be_repeated(tmp_path, si
 
     convert(SAMPLE, target)
     assert contents(open_checkpoint(target).tensors()) == contents(open_checkpoint(SAMPLE).tensors())
+    assert list(tmp_path.iterdir()) == [target]
+
+
+def test_ctrl_c_waits_for_the_write_under_way_and_leaves_nothing(tmp_path, monkeypatch, press_ctrl_c):
+    writers, tensors_read = [], []
+
+    def write_weights(tensors, folder):
+        """Like Orbax, it writes on a thread that no Ctrl-C stops."""
+
+        def write():
+            press_ctrl_c()
+            time.sleep(0.2)
+            (folder / "weights").mkdir(parents=True)
+
+        writers.append(threading.Timer(0.05, write))
+        writers[0].start()
+        time.sleep(0.1)
+        writers[0].join()
+        tensors_read.extend(tensor.read() for tensor in tensors.values())
+
+    monkeypatch.setattr(weights, "write_weights", write_weights)
+    with pytest.raises(KeyboardInterrupt):
+        convert(SAMPLE, tmp_path / "target")
+    writers[0].join()
+    assert (list(tmp_path.iterdir()), tensors_read) == ([], [])
 
 
 def test_a_write_error_prints_no_traceback(tiny_model, tmp_path):
