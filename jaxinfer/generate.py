@@ -17,7 +17,7 @@ from jaxinfer._values import as_text
 from jaxinfer.batch.input_file import FORMATS, InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.run import run_batch
-from jaxinfer.batch.tasks import DEFAULT_MAX_TOKENS, Settings
+from jaxinfer.batch.tasks import DEFAULT_MAX_TOKENS, ENLARGE_POOL, NOT_FINITE, Settings
 from jaxinfer.cli import Parser, add_engine_flags, engine_options, flag_name, run_command
 from jaxinfer.config import EngineOptions
 from jaxinfer.jobs import Job
@@ -161,7 +161,11 @@ def _stream(client: Client, job: Job) -> None:
             bar.update(len(sample.token_ids) - sample.prompt_length - bar.n)
     # The line is ended for the screen's sake, but a file or a pipe gets the text alone.
     print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
-    if sample.finish_reason == "length":
+    if sample.finish_reason == "error":
+        raise ValueError(NOT_FINITE)
+    if sample.finish_reason == "length" and sample.stop_reason == "kv_pool":
+        logger.warning(f"Stopped after {room} tokens, which is all that the KV pool holds. {ENLARGE_POOL}")
+    elif sample.finish_reason == "length":
         limit = "--max-tokens" if room == sample.params.max_tokens else "max_model_len"
         logger.info(f"Stopped after {room} tokens, at the limit of {limit}.")
 

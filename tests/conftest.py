@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import threading
@@ -60,3 +61,21 @@ def ctrl_c_interrupts():
 @pytest.fixture
 def press_ctrl_c():
     return lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.fixture
+def ending_early(monkeypatch):
+    """Within it, every sample ends at its first token, for the reasons given."""
+    from jaxinfer.engine.request import Request
+
+    @contextlib.contextmanager
+    def ending_early(finish_reason, stop_reason=None):
+        def append(request, token_id, append=Request.append):
+            append(request, token_id)
+            request.finish_reason, request.stop_reason = finish_reason, stop_reason
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Request, "append", append)
+            yield
+
+    return ending_early

@@ -75,6 +75,14 @@ def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shar
         assert generate(*flags) == result.outputs[0].text
 
 
+def test_an_early_end_names_its_cause(generate, ending_early, caplog):
+    with ending_early("error"), pytest.raises(ValueError, match="stopped being finite"):
+        generate()
+    with ending_early("length", "kv_pool"):
+        generate()
+    assert "all that the KV pool holds" in caplog.text
+
+
 def test_vllms_spellings_are_taken_and_values_stay_text():
     words = "--prompt=--top_k --max_num_seqs 3 --no-enable_prefix_caching --enforce-eager --swap-space 4"
     args = make_parser().parse_args([*words.split(), "--pipeline-parallel-size=1", "--stop", "1_0", r"\n"])

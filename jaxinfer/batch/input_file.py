@@ -17,6 +17,7 @@ _LINE_SUFFIXES = (".jsonl", ".ndjson")
 _FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip", ".zst")
 _SPACE = re.compile(r"\s*")
 _AFTER_ITEM = re.compile(r"\s*[,\]]")
+_FENCE = re.compile(r"(```|~~~).*")
 _INVALID_BYTE = re.compile("[\udc80-\udcff]")  # as surrogateescape reads one
 
 
@@ -36,6 +37,8 @@ class InputFile:
             raise ValueError(f"The input {path} {cause}. Name a file of prompts.")
         self._version = _version(path.stat())
         self.format = self._guess_format() if format == "auto" else format
+        if self.format != "text" or (format == "auto" and path.suffix.lower() != ".txt"):
+            self._check_layout()
         self.count, digest = 0, hashlib.sha256()
         for item in self:
             # Line numbers and encoding do not count, so a re-saved file is the same input.
@@ -66,6 +69,28 @@ class InputFile:
     def _check_unchanged(self, text: TextIO) -> None:
         if _version(os.fstat(text.fileno())) != self._version:
             raise ValueError(f"{self.path} changed during the run. Restore it and pass --resume.")
+
+    def _check_layout(self) -> None:
+        """Refuses JSON that would give an error, or a prompt, for each of its lines."""
+        with self._open() as text:
+            lines = [line.strip() for line in text.read(_CHUNK_CHARS).split("\n")]
+        filled = [(number, line) for number, line in enumerate(lines, 1) if line]
+        place = next((place for place, (_, line) in enumerate(filled) if line[0] in "[{"), None)
+        if place is None:
+            return
+        number, line = filled[place]
+        if place and _FENCE.fullmatch(filled[place - 1][1]):
+            fault = f"has its JSON in a code fence (line {filled[place - 1][0]}). Keep only what is inside it"
+        elif self.format == "jsonl" and place and line.startswith("[") and line[-1] in "[{,":
+            fault = f"has text before its JSON array, which begins on line {number}. Keep only the array"
+        elif self.format == "jsonl" and line.startswith("{") and line[-1] in "[{":
+            fault = (
+                f"has an object that spans several lines, from line {number}. "
+                "Write one item a line, or one array of items"
+            )
+        else:
+            return
+        raise ValueError(f"{self.path} {fault}, or pass --input-format text for plain prompts.")
 
     def _guess_format(self) -> str:
         suffix = self.path.suffix.lower()

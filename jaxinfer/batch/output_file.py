@@ -1,17 +1,15 @@
 """The file of records. It is only appended to, by one run at a time, and loses at most a torn last line."""
 
 import fcntl
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jaxinfer.batch.records import encode
+from jaxinfer.batch.records import FORMATS, decode, encode, opening
 
 _MISMATCHES = {
-    "format": "in another result format. Resume with the version of jaxinfer that wrote it",
     "input_digest": "from another input. Resume with the same --input",
     "settings_digest": "with other sampling flags, --seed or --chat. Resume with the same ones",
     "fingerprint": "under another fingerprint. Resume with the same model, dtype, device and versions",
@@ -47,37 +45,44 @@ class OutputFile:
             if error_type and self._is_new and not self._size():
                 self.path.unlink()
 
+    def format(self) -> int:
+        """That in which the file began, or the newest."""
+        start = self._start()
+        for format in FORMATS:
+            if _agree(start, opening({"format": format})):
+                return format
+        if not start.startswith(b'{"format": '):
+            raise ValueError(f"{self.path} does not hold jaxinfer's results. Name another --output.")
+        raise self.mismatch("in another result format. Resume with the version of jaxinfer that wrote it")
+
     def check_stamp(self, stamp: Mapping[str, Any]) -> None:
         """Refuses a file that another run began, even if it holds only a part of its first record."""
-        self._file.seek(0)
-        start, expected = self._file.read(_STAMP_BYTES), {}
+        start, expected = self._start(), {}
         for name, value in stamp.items():
             expected[name] = value
-            if not _agree(start, _opening(expected)):
-                if not start.startswith(b'{"format": '):
-                    raise ValueError(f"{self.path} does not hold jaxinfer's results. Name another --output.")
+            if not _agree(start, opening(expected)):
+                self._file.seek(0)
+                if (line := self._file.readline()).endswith(b"\n"):
+                    self._decode(line, 1, stamp["format"])  # damage must not be blamed on the flags
                 raise self.mismatch(_MISMATCHES[name])
 
     def mismatch(self, how_and_cure: str) -> ValueError:
         return ValueError(f"{self.path} was written {how_and_cure}, or name another --output.")
 
-    def damaged(self, line: int) -> ValueError:
+    def damaged(self, line: int, fault: str = "is not the record that belongs there") -> ValueError:
         return ValueError(
-            f"Line {line} of {self.path} is not the record that belongs there. "
+            f"Line {line} of {self.path} {fault}. "
             f"Keep only the {line - 1} lines before it and resume, or name another --output."
         )
 
     def whole_records(self, stamp: Mapping[str, Any], most: int) -> Iterator[dict[str, Any]]:
         self._file.seek(0)
         for index, line in enumerate(self._file):
-            if index == most or not _agree(line, _opening({**stamp, "index": index})):
+            if index == most or not _agree(line, opening({**stamp, "index": index})):
                 raise self.damaged(index + 1)
             if not line.endswith(b"\n"):
                 return
-            try:
-                record = json.loads(line)
-            except ValueError:
-                raise self.damaged(index + 1) from None
+            record = self._decode(line, index + 1, stamp["format"])
             self._kept_bytes += len(line)
             yield record
 
@@ -91,6 +96,16 @@ class OutputFile:
         with self._reporting_os_errors():
             self._file.write(encode(record))
             self._file.flush()
+
+    def _decode(self, line: bytes, number: int, format: int) -> dict[str, Any]:
+        try:
+            return decode(line, format)
+        except (ValueError, RecursionError):
+            raise self.damaged(number, "has been damaged or edited") from None
+
+    def _start(self) -> bytes:
+        self._file.seek(0)
+        return self._file.read(_STAMP_BYTES)
 
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
@@ -114,10 +129,6 @@ class OutputFile:
             raise ValueError(
                 f"Cannot write {self.path}: {error.strerror}. Correct that, then run again with --resume."
             ) from None
-
-
-def _opening(fields: Mapping[str, Any]) -> bytes:
-    return encode(fields).removesuffix(b"}\n") + b","
 
 
 def _agree(found: bytes, expected: bytes) -> bool:

@@ -1,42 +1,76 @@
-"""Result format 1: a line of strict JSON for each item, with nothing that depends on scheduling."""
+"""The result formats: a line of strict JSON for each item, with nothing that depends on scheduling.
+
+Every field is listed here, so that a new one in `RequestOutput` changes no file. A later feature adds its
+field only to the records that use it, and keeps the format's number.
+"""
 
 import hashlib
 import json
 import math
+import zlib
 from collections.abc import Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
 from jaxinfer.batch.input_file import Item
-from jaxinfer.outputs import RequestOutput
+from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput
 
-FORMAT = 1
+FORMATS = (2, 1)  # new files get the first. Format 1 has no checksum, settings or fingerprint_parts.
 
+_FIELDS = {
+    RequestOutput: ("seed", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs"),
+    CompletionOutput: (
+        *("index", "text", "token_ids", "cumulative_logprob", "logprobs", "finish_reason", "stop_reason"),
+    ),
+    Logprob: ("logprob", "rank", "decoded_token"),
+}
 # JSON allows these inside a string, but Python's splitlines and some editors end a line at them.
 _LINE_BREAKS = "\x85\u2028\u2029"
 
 
-def make_stamp(input_digest: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def make_stamp(format: int, input_digest: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that open every record and say which run it belongs to. The fingerprint follows them."""
     settings_digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
-    return {"format": FORMAT, "input_digest": input_digest, "settings_digest": settings_digest}
+    return {"format": format, "input_digest": input_digest, "settings_digest": settings_digest}
 
 
 def result_fields(output: RequestOutput) -> dict[str, Any]:
-    names = ("seed", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs")
-    return {name: _strict(getattr(output, name)) for name in names}
+    return _strict(output)
 
 
 def error_fields(item: Item, error: str) -> dict[str, Any]:
     return {"seed": None, "line": item.line, "error": error}
 
 
+def run_fields(format: int, settings: Mapping[str, Any], parts: Mapping[str, Any]) -> dict[str, Any]:
+    """What the stamp's hashes stand for. It is long, so only the first record has it."""
+    described = json.dumps({"settings": settings, "fingerprint_parts": parts}, sort_keys=True)
+    return {} if format == 1 else _strict(json.loads(described))
+
+
 def encode(record: Mapping[str, Any]) -> bytes:
-    text = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    start = opening(record)
+    return start[:-1] + b"}\n" if record["format"] == 1 else start + _ending(start)
+
+
+def decode(line: bytes, format: int) -> dict[str, Any]:
+    """Raises ValueError if the line is damaged."""
+    start = line[: -len(_ending(b""))]
+    if format != 1 and line != start + _ending(start):
+        raise ValueError("its checksum is wrong")
+    return json.loads(line)
+
+
+def opening(fields: Mapping[str, Any]) -> bytes:
+    """How a record that starts with these fields starts, up to the comma after them."""
+    text = json.dumps(fields, ensure_ascii=False, allow_nan=False)[:-1] + ","
     for character in _LINE_BREAKS:
         text = text.replace(character, f"\\u{ord(character):04x}")
     # Only a lone surrogate needs the handler, which spells it as JSON does.
-    return text.encode(errors="backslashreplace") + b"\n"
+    return text.encode(errors="backslashreplace")
+
+
+def _ending(start: bytes) -> bytes:
+    return b' "checksum": "%08x"}\n' % zlib.crc32(start)
 
 
 def _strict(value: Any) -> Any:
@@ -47,4 +81,6 @@ def _strict(value: Any) -> Any:
         return [_strict(entry) for entry in value]
     if isinstance(value, dict):
         return {key: _strict(entry) for key, entry in value.items()}
-    return _strict(vars(value)) if is_dataclass(value) else value
+    if names := _FIELDS.get(type(value)):
+        return {name: _strict(getattr(value, name)) for name in names}
+    return value

@@ -6,15 +6,15 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
 from jaxinfer.batch.input_file import InputFile
 from jaxinfer.batch.output_file import OutputFile
-from jaxinfer.batch.records import error_fields, make_stamp, result_fields
-from jaxinfer.batch.tasks import Settings, Task
+from jaxinfer.batch.records import error_fields, make_stamp, result_fields, run_fields
+from jaxinfer.batch.tasks import ENLARGE_POOL, NOT_FINITE, Settings, Task
 from jaxinfer.jobs import Job
 
 if TYPE_CHECKING:
@@ -27,9 +27,30 @@ _SUBMITTED_PER_SEAT = 2
 _HELD_PER_SEAT = 32  # finished ones too, which wait in memory behind a long one
 
 
+@dataclass
+class _Tally:
+    """What the user must hear about the records, old and new."""
+
+    failed: int = 0
+    first_failure: str = ""
+    cut_short: int = 0
+
+    def add(self, record: dict[str, Any], line: int) -> None:
+        samples, failure = record.get("outputs", []), record.get("error")
+        if any(sample["finish_reason"] == "error" for sample in samples):
+            failure = NOT_FINITE
+        if failure:
+            self.failed += 1
+            self.first_failure = self.first_failure or f"line {line}: {failure}"
+        self.cut_short += any(
+            (sample["finish_reason"], sample.get("stop_reason")) == ("length", "kv_pool")
+            for sample in samples
+        )
+
+
 def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: Callable[[], Client]) -> int:
-    """Returns the exit status: 1 if any record, old or new, is an error."""
-    stamp = make_stamp(source.digest, asdict(settings))
+    """Returns the exit status: 1 if any record, old or new, is an error or ends in one."""
+    stamp = make_stamp(output.format(), source.digest, asdict(settings))
     output.check_stamp(stamp)
     client = load()
     core = client.core
@@ -39,17 +60,10 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
     settings.job(core, 0, {"prompt_token_ids": [0], "max_tokens": None})
 
     tasks = (settings.task(core, index, item) for index, item in enumerate(source))
-    kept, errors, first_error = 0, 0, ""
-
-    def count(task: Task) -> None:
-        nonlocal errors, first_error
-        if isinstance(task.outcome, str):
-            errors += 1
-            first_error = first_error or f"line {task.item.line}: {task.outcome}"
-
+    kept, tally = 0, _Tally()
     for record, task in zip(output.whole_records(stamp, source.count), tasks, strict=False):
         _check_still_holds(record, task, output)
-        count(task)
+        tally.add(record, task.item.line)
         kept += 1
     output.drop_torn_line()
 
@@ -60,15 +74,21 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
                 fields = result_fields(task.outcome.output())
             else:
                 fields = error_fields(task.item, task.outcome)
+            if task.index_in_file == 0:
+                fields |= run_fields(stamp["format"], asdict(settings), core.fingerprint_parts)
             output.append({**stamp, "index": task.index_in_file, "id": task.id, **fields})
-            count(task)
+            tally.add(fields, task.item.line)
             bar.update()
 
     earlier = f", {kept} of them from an earlier run" if kept else ""
     logger.info(f"{output.path} has {source.count} records{earlier}. The input was read as {source.format}.")
-    if errors:
-        logger.error(f"error: {errors} of {source.count} items failed. The first is on {first_error}")
-    return 1 if errors else 0
+    if tally.cut_short:
+        logger.warning(f"The KV pool cut {tally.cut_short} of {source.count} items short. {ENLARGE_POOL}")
+    if tally.failed:
+        logger.error(
+            f"error: {tally.failed} of {source.count} items failed. The first is on {tally.first_failure}"
+        )
+    return 1 if tally.failed else 0
 
 
 def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -> None:
@@ -77,7 +97,7 @@ def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -
     The engine's limits are not in the stamp, because a pool's size must change no byte of the results.
     """
     if isinstance(task.outcome, str):
-        holds = record.get("error") == task.outcome
+        holds = "error" in record  # in whatever words
         if holds and record.get("line") != task.item.line:
             raise output.mismatch("from an input with other line numbers. Resume with the same --input")
     else:
@@ -85,8 +105,9 @@ def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -
         room = first.max_length - first.prompt_length
         try:
             holds = "error" not in record and all(
-                len(sample["token_ids"]) == room
-                or (len(sample["token_ids"]) < room and sample["finish_reason"] == "stop")
+                len(sample["token_ids"]) <= room
+                if sample["finish_reason"] in ("stop", "error")
+                else len(sample["token_ids"]) == room
                 for sample in record["outputs"]
             )
         except (KeyError, TypeError):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from jaxinfer.core import Core
 
 DEFAULT_MAX_TOKENS = 256  # SamplingParams' 16 is too short for an answer
+NOT_FINITE = "The model's values stopped being finite. Check its weights, or try --dtype float32."
+ENLARGE_POOL = "Enlarge it with --gpu-memory-utilization or --num-gpu-blocks-override."
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 
 

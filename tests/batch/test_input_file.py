@@ -55,6 +55,11 @@ def test_a_named_format_overrides_the_guess(read):
     assert [item.fields for item in read("in.txt", '{"prompt": "a"}', "jsonl")] == [{"prompt": "a"}]
 
 
+def test_text_may_hold_a_code_fence(read):
+    assert read("in.txt", '```\n["a"]\n```').count == read("in", '```\n["a"]\n```', "text").count == 3
+    assert read("in", "```\nls\n```").count == 3
+
+
 def test_bad_lines_are_reported_at_their_lines_and_spoil_no_other(read, monkeypatch):
     monkeypatch.setattr(input_file, "MAX_ITEM_CHARS", 200_000)
     lines = [
@@ -92,6 +97,11 @@ def test_an_array_reads_the_same_wherever_its_buffer_ends(read, monkeypatch, chu
         ("in.json", '["a"]\n["b"]', "Text follows"),
         ("prompts", "[INST] hi", "--input-format"),
         ("in.txt", "abc".encode("utf-16")[:-1], "Save it as UTF-8"),
+        ("in.json", '```json\n[\n"a"\n]\n```', r"code fence \(line 1\)"),
+        ("in.jsonl", 'Here they are:\n\n```\n{"prompt": "a"}\n```', r"code fence \(line 3\)"),
+        ("in.md", '~~~\r\n["a"]\r\n~~~', "code fence"),
+        ("in.json", '// prompts\n[\n"a"\n]', "text before its JSON array, which begins on line 2"),
+        ("in.json", '{\n  "prompts": ["a"]\n}', "spans several lines"),
         ("in.csv", "id,prompt\n1,a", "JSON lines or plain text"),
     ],
 )

@@ -1,44 +1,70 @@
-"""Result format 1 is frozen: a change that fails here needs a new format number."""
+"""The result formats are frozen: a change that fails here needs a new format number."""
 
 import math
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 from jaxinfer import CompletionOutput, Logprob, RequestOutput
 from jaxinfer.batch.input_file import InputFile
 from jaxinfer.batch.output_file import OutputFile
-from jaxinfer.batch.records import encode, error_fields, make_stamp, result_fields
+from jaxinfer.batch.records import encode, error_fields, make_stamp, result_fields, run_fields
 from jaxinfer.batch.tasks import Settings
 from jaxinfer.jobs import derive_seed
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "results-v1"
+SAMPLES = Path(__file__).parents[1] / "samples"
+INPUT = SAMPLES / "results-v1" / "in.jsonl"
+SETTINGS = asdict(Settings({"max_tokens": 1, "logprobs": 2}, chat=False, seed=0))
+PARTS = {"weights": "00ff", "versions": {"jax": "0.10.2"}, "dtype": "bfloat16"}
+each_format = pytest.mark.parametrize("format", [1, 2])
 
 
-def sample_stamp():
-    settings = Settings({"max_tokens": 1, "logprobs": 2}, chat=False, seed=0)
-    stamp = make_stamp(InputFile(SAMPLE / "in.jsonl").digest, asdict(settings))
-    return stamp | {"fingerprint": "0123456789abcdef"}
+def sample_file(format):
+    return SAMPLES / f"results-v{format}" / "out.jsonl"
 
 
-def sample_bytes():
-    _, bad = InputFile(SAMPLE / "in.jsonl")
+def sample_stamp(format):
+    return make_stamp(format, InputFile(INPUT).digest, SETTINGS) | {"fingerprint": "0123456789abcdef"}
+
+
+def sample_bytes(format):
+    _, bad = InputFile(INPUT)
     logprobs = [{9: Logprob(0.0, 1, "é"), 0: Logprob(-math.inf, 2, "\u2028")}]
     sample = CompletionOutput(0, "é", [9], 0.0, logprobs, "length")
+    sample.later_field = logprobs[0][9].later_field = None
     result = RequestOutput("5", "Caf", [3, 4], None, [sample], True, 16, derive_seed(0, 0), "")
-    first = sample_stamp() | {"index": 0, "id": "a"} | result_fields(result)
-    second = sample_stamp() | {"index": 1, "id": 2} | error_fields(bad, "The prompt is empty.")
-    return encode(first) + encode(second)
+    first = {"index": 0, "id": "a"} | result_fields(result) | run_fields(format, SETTINGS, PARTS)
+    second = {"index": 1, "id": 2} | error_fields(bad, "The prompt is empty.")
+    return encode(sample_stamp(format) | first) + encode(sample_stamp(format) | second)
 
 
-def test_format_1_is_still_written():
-    assert sample_bytes() == (SAMPLE / "out.jsonl").read_bytes()
+def read(path):
+    with OutputFile(path, INPUT, resume=True) as output:
+        stamp = sample_stamp(output.format())
+        output.check_stamp(stamp)
+        return list(output.whole_records(stamp, most=2))
 
 
-def test_format_1_is_still_read(tmp_path):
-    path = Path(shutil.copy(SAMPLE / "out.jsonl", tmp_path))
-    with OutputFile(path, SAMPLE / "in.jsonl", resume=True) as output:
-        output.check_stamp(sample_stamp())
-        result, error = output.whole_records(sample_stamp(), most=2)
+@each_format
+def test_it_is_still_written(format):
+    assert sample_bytes(format) == sample_file(format).read_bytes()
+
+
+@each_format
+def test_it_is_still_read(tmp_path, format):
+    result, error = read(Path(shutil.copy(sample_file(format), tmp_path)))
     assert result["outputs"][0]["logprobs"][0]["0"] == {"logprob": None, "rank": 2, "decoded_token": "\u2028"}
     assert (error["id"], error["line"]) == (2, 3)
+    assert result.get("fingerprint_parts") == {1: None, 2: PARTS}[format]
+
+
+def test_a_flipped_bit_anywhere_is_refused_as_damage(tmp_path):
+    whole, path = sample_file(2).read_bytes(), tmp_path / "out.jsonl"
+    for place in range(len(whole) - 1):  # without its last byte, a line counts as torn
+        flipped = bytearray(whole)
+        flipped[place] ^= 1 << place % 8
+        path.write_bytes(flipped)
+        with pytest.raises(ValueError, match="Line [12] of" if place >= len('{"format": 2,') else "--output"):
+            read(path)

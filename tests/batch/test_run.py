@@ -10,7 +10,9 @@ import pytest
 from jaxinfer import LLM, SamplingParams, client
 from jaxinfer.batch import run as batch_run
 from jaxinfer.batch.output_file import OutputFile
+from jaxinfer.batch.records import encode
 from jaxinfer.config import EngineOptions
+from jaxinfer.fingerprint import fingerprint_of
 from jaxinfer.jobs import derive_seed
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -57,6 +59,9 @@ def test_records_hold_what_the_python_api_gives(run, source, output, tiny_model)
         (index, item.get("id")) for index, item in enumerate(ITEMS)
     ]
     assert {record["fingerprint"] for record in found} == {llm.fingerprint}
+    assert fingerprint_of(found[0]["fingerprint_parts"]) == llm.fingerprint
+    assert found[0]["settings"] == {"sampling": {"max_tokens": 8, "top_k": 50}, "chat": False, "seed": 0}
+    assert not any("fingerprint_parts" in record for record in found[1:])
     assert found[2]["outputs"] != found[3]["outputs"]
     for index in (0, 2, 3, 4, 5):
         own = {key: value for key, value in ITEMS[index].items() if key != "id"}
@@ -134,6 +139,46 @@ def test_resuming_from_any_kind_of_cut_ends_with_the_same_bytes_and_status(run, 
         assert output.read_bytes() == whole
 
 
+def test_a_file_is_resumed_in_the_format_that_it_began_in(run, source, whole, output):
+    output.write_bytes(whole)
+    added = ("settings", "fingerprint_parts", "checksum")
+    old = [{name: record[name] for name in record if name not in added} for record in records(output)]
+    expected = b"".join(encode(record | {"format": 1}) for record in old)
+    for cut in (len('{"format": 1'), expected.index(b"\n") + 1, len(expected) - 9):
+        output.write_bytes(expected[:cut])
+        assert run(source, output, "--resume") == 1
+        assert output.read_bytes() == expected
+
+
+def test_resume_keeps_an_error_in_other_words(run, source, whole, output):
+    output.write_bytes(whole)
+    first, bad, *_ = records(output)
+    del first["checksum"], bad["checksum"]
+    start = encode(first) + encode(bad | {"error": "As an earlier release put it."})
+    output.write_bytes(start)
+    assert run(source, output, "--resume") == 1
+    assert output.read_bytes() == start + b"".join(whole.splitlines(keepends=True)[2:])
+
+
+def test_an_output_that_ends_in_an_error_fails_the_run_and_is_kept(
+    run, tmp_path, output, ending_early, caplog
+):
+    source = write(tmp_path / "in.jsonl", [{"prompt": "a"}])
+    with ending_early("error"):
+        assert run(source, output) == 1
+    written = output.read_bytes()
+    assert records(output)[0]["outputs"][0]["finish_reason"] == "error"
+    assert "line 1: The model's values stopped being finite" in caplog.text
+    assert (run(source, output, "--resume"), output.read_bytes()) == (1, written)
+
+
+def test_outputs_that_the_pool_cut_short_are_reported(run, tmp_path, output, ending_early, caplog):
+    with ending_early("length", "kv_pool"):
+        assert run(write(tmp_path / "in.jsonl", [{"prompt": "a"}]), output) == 0
+    assert records(output)[0]["outputs"][0]["stop_reason"] == "kv_pool"
+    assert "The KV pool cut 1 of 1 items short" in caplog.text
+
+
 def test_resuming_after_kill_9(run, tmp_path, output, tiny_model):
     items = [{"prompt": f"Item {index}", "max_tokens": 8 if index < 3 else 150} for index in range(8)]
     source, flags = write(tmp_path / "in.jsonl", items), ["--ignore-eos", "--max-tokens", "8"]
@@ -188,7 +233,8 @@ def test_resume_refuses_files_that_it_did_not_leave_so(run, source, whole, outpu
     lines = whole.splitlines(keepends=True)
     for content, message in [
         (b"my notes, with no line end", "does not hold jaxinfer's results"),
-        (whole.replace(b'"format": 1', b'"format": 12'), "another result format"),
+        (whole.replace(b'"format": 2', b'"format": 21'), "another result format"),
+        (lines[0] + lines[1] + lines[2].replace(b"[256, ", b"[257, "), "Line 3 of .* damaged"),
         (lines[0] + lines[2], "Line 2 of"),
         (lines[0][:-20] + b"\n" + lines[1], "Line 1 of"),
         (whole + lines[0], "Line 7 of"),
