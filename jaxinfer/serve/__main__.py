@@ -53,7 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.collect()
     gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream
     what = f"{server.served_model_name[0]} with the fingerprint {engine.llm.fingerprint}"
-    listener.serve(app, what, server.shutdown_timeout, log_requests=not server.disable_log_requests)
+    listener.serve(
+        app,
+        what,
+        server.client_timeout,
+        server.shutdown_timeout,
+        log_requests=not server.disable_log_requests,
+    )
     if engine.stepper.cause_of_death or wait([engine.stepper.abort()], server.engine_timeout).not_done:
         os._exit(1)  # a plain exit would wait for the engine's thread, which may be stuck
     engine.shutdown()

@@ -85,6 +85,7 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
         return json_response(to_json({"object": "list", "data": cards}))
 
     @app.get("/health")
+    @app.head("/health", include_in_schema=False)
     async def health() -> Response:
         await engine.check_health()
         return Response()

@@ -87,7 +87,8 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
-        if (request.method, scope["path"]) != ("GET", "/health") and not self._authorised(request.headers):
+        is_probe = request.method in ("GET", "HEAD") and scope["path"] == "/health"
+        if not is_probe and not self._authorised(request.headers):
             refusal = json_response('{"error":"Unauthorized"}', 401, {"WWW-Authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         sender = _Sender(send)

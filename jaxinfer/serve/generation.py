@@ -14,7 +14,7 @@ from jaxinfer.serve.gate import Queue, cleanup_of, places_of
 from jaxinfer.serve.kv_leases import KVLeases
 from jaxinfer.serve.kv_pulls import KVPuller
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.orders import Order
+from jaxinfer.serve.orders import Order, check_reply_size
 from jaxinfer.serve.protocol import KVTransferParams
 from jaxinfer.serve.replies import Reply
 from jaxinfer.serve.threads import Threads
@@ -68,18 +68,20 @@ class Generation:
         while stream.unfinished:
             outputs |= await stream.read()
         offered = await offer if offer else None
-        return json_response(await self._threads.write(reply.entries(outputs), reply.whole, outputs, offered))
+        entries = reply.entries(outputs)
+        check_reply_size(entries, self._options)  # outputs with no max_tokens were not counted in advance
+        return json_response(await self._threads.write(entries, reply.whole, outputs, offered))
 
 
-async def _events(stream: Stream, reply: Reply, threads: Threads) -> AsyncIterator[str]:
+async def _events(stream: Stream, reply: Reply, threads: Threads) -> AsyncIterator[bytes]:
     """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
     try:
         while stream.unfinished:
             outputs = await stream.read()
             events = await threads.write(reply.entries(outputs), reply.events, outputs)
-            yield events if stream.unfinished else events + reply.last_events()
+            yield events if stream.unfinished else events + reply.last_events().encode()
     except EngineDeadError as error:
-        yield event(ApiError(503, str(error)).to_json()) + LAST_EVENT
+        yield (event(ApiError(503, str(error)).to_json()) + LAST_EVENT).encode()
 
 
 def _log(name: str, order: Order) -> None:

@@ -9,6 +9,8 @@ import socket
 import uvicorn
 from starlette.types import ASGIApp
 
+from jaxinfer.serve.connection import timed_protocol
+
 logger = logging.getLogger("jaxinfer")
 
 _BACKLOG = 8192
@@ -30,13 +32,16 @@ class Listener:
         except OSError as error:
             raise _refusal(host, port, error) from None
 
-    def serve(self, app: ASGIApp, what: str, shutdown_timeout: int, log_requests: bool) -> None:
+    def serve(
+        self, app: ASGIApp, what: str, client_timeout: int, shutdown_timeout: int, log_requests: bool
+    ) -> None:
         """Returns after SIGTERM, once the running requests have finished."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is too few for 1,000 clients
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         config = uvicorn.Config(
             app,
+            http=timed_protocol(client_timeout),
             access_log=log_requests,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from jaxinfer.outputs import Logprob
@@ -36,32 +35,32 @@ class LogprobWriter:
     top: int
 
     def for_completion(
-        self, token_ids: Sequence[int], positions: Sequence[Position | None], offset: int
-    ) -> tuple[dict[str, list], int]:
-        """Also returns the offset of the next token."""
-        columns: dict[str, list] = {"tokens": [], "token_logprobs": [], "text_offset": [], "top_logprobs": []}
+        self, token_ids: Sequence[int], positions: Sequence[Position | None], offsets: list[int]
+    ) -> dict[str, list]:
+        names, values, likeliest = [], [], []
         for token, position in zip(token_ids, positions, strict=True):
-            if position is None:  # nothing predicts a prompt's first token
+            if position is None:  # a prompt's first token, or one after the model's values failed
                 text = self.tokenizer.token_text(token, []) if self.tokenizer else None
                 value, best = None, None
             else:
                 text = position[token].decoded_token
                 value, best = _value(position[token]), self._by_text(token, position)
-            for column, item in zip(
-                columns.values(), (self._name(token, text), value, offset, best), strict=True
-            ):
-                column.append(item)
-            offset += len(text or "")
-        return columns, offset
+            names.append(self._name(token, text))
+            values.append(value)
+            likeliest.append(best)
+        return {"tokens": names, "token_logprobs": values, "text_offset": offsets, "top_logprobs": likeliest}
 
     def for_chat(self, token_ids: Sequence[int], positions: Sequence[Position]) -> dict[str, list]:
         return {
             "content": [
                 self._described(token, position[token])
-                | {"top_logprobs": [self._described(*item) for item in islice(position.items(), self.top)]}
+                | {"top_logprobs": [self._described(*item) for item in self._likeliest(position)]}
                 for token, position in zip(token_ids, positions, strict=True)
             ]
         }
+
+    def _likeliest(self, position: Position) -> list[tuple[int, Logprob]]:
+        return sorted(position.items(), key=lambda item: item[1].rank or 0)[: self.top]
 
     def _name(self, token: int, text: str | None) -> str:
         return f"token_id:{token}" if self.as_token_ids or text is None else text

@@ -26,7 +26,7 @@ class Metrics(Collector):
         self._cache_queries = counter("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache.")
         self._cache_hits = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
         self._endings = self._counters(
-            "vllm:request_success", "Finished samples.", "finished_reason", "stop", "length", "abort"
+            "vllm:request_success", "Finished samples.", "finished_reason", "stop", "length", "abort", "error"
         )
         self.kv_pulls = self._counters(
             "jaxinfer:kv_pulls", "Pulls of KV from a prefill server.", "outcome", "imported", "failed"
@@ -69,7 +69,7 @@ class Metrics(Collector):
         self._endings[str(request.finish_reason)].inc()
         if unfinished := self._unfinished_samples.pop(job, len(job.samples)) - 1:
             self._unfinished_samples[job] = unfinished
-        if request.finish_reason == "abort":  # its times and lengths say nothing about the engine
+        if request.finish_reason in ("abort", "error"):  # its times and lengths say nothing about the engine
             return
         admitted, first_token = track.admitted or now, track.first_token or now
         generated = len(request.token_ids) - request.prompt_length

@@ -75,6 +75,14 @@ class ServerOptions:
     max_prompts: int = _number(1024, "in one request")
     max_n: int = _number(128, "samples of one prompt", MAX_N)
     max_stop_strings: int = _number(64, "in one request", MAX_STOP_STRINGS)
+    max_reply_entries: int = _number(2**22, "tokens and logprobs in one reply")
+    max_text_bytes: int | None = field(
+        default=None,
+        metadata={
+            "help": "of one text to tokenise (default: 8 times max_model_len, and at least 1 MiB)",
+            **whole_number(1),
+        },
+    )
     max_queue_length: int = _number(MAX_QUEUE_LENGTH, "samples waiting or running; more get a 429")
     trust_request_chat_template: bool = _switch("let a request bring its own chat template, which is code")
     enable_log_requests: bool = _switch("log each prompt, with its sampling parameters")
@@ -82,7 +90,7 @@ class ServerOptions:
     enable_prompt_tokens_details: bool = _switch("report cached tokens in usage")
     enable_tokenizer_info_endpoint: bool = _switch("serve /tokenizer_info")
     client_timeout: int = _number(
-        CLIENT_TIMEOUT, "seconds in which a client must send its body or take a chunk"
+        CLIENT_TIMEOUT, "seconds in which a client must send its headers or body, or read on"
     )
     engine_timeout: int = _number(300, "seconds without a step, after which the engine counts as dead")
     shutdown_timeout: int = _number(SHUTDOWN_TIMEOUT, "seconds that running requests get after SIGTERM")

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from jaxinfer.serve.wire import ApiError, to_json
 from jaxinfer.text._chat import parse_messages
 
 _MAX_BIAS = 100.0
+_CHARS_PER_ENTRY = 16  # of echoed text
 _MOST_ENTRIES = {
     "bad_words": MAX_BAD_WORDS,
     "logit_bias": MAX_LOGIT_BIAS,
@@ -59,12 +61,49 @@ class Order:
     def params(self) -> SamplingParams:
         return self.jobs[0].samples[0].params
 
+    def entries(self, place: int, choices: int, tokens: int) -> int:
+        """The tokens and logprobs in the starts of so many of a prompt's choices, and in `tokens` more."""
+        body, params, prompt = self.body, self.params, self.jobs[place].samples[0].prompt_length
+        for_each_token = 1 + (params.logprobs or 0)
+        about_prompt = prompt * body.return_token_ids
+        if body.prompt_logprobs is not None:
+            about_prompt += prompt * (1 + (params.prompt_logprobs or 0))
+        echo = len(self.echoes[place]) // _CHARS_PER_ENTRY
+        if isinstance(body, ChatBody):  # which has its prompt once, and not in each choice
+            return min(choices, 1) * about_prompt + choices * echo + tokens * for_each_token
+        if body.echo:
+            echo = max(echo, prompt * for_each_token)
+        return choices * (about_prompt + echo) + tokens * for_each_token
+
+    def most_entries(self) -> int:
+        """An output that has no max_tokens, and may stop, seldom takes all its room: it counts as little."""
+        params, count = self.params, 0
+        for place, job in enumerate(self.jobs):
+            room = job.samples[0].max_length - job.samples[0].prompt_length
+            tokens = room if params.max_tokens or params.ignore_eos else min(room, params.min_tokens)
+            count += self.entries(place, params.n, 0 if self.prompt_only else params.n * tokens)
+        return count
+
+
+def check_reply_size(entries: int, options: ServerOptions) -> None:
+    if entries > options.max_reply_entries:
+        raise ApiError(
+            400,
+            f"The reply would hold up to {entries} tokens and logprobs, and the server's --max-reply-entries "
+            f"is {options.max_reply_entries}. Ask for fewer prompts, samples, logprobs or max_tokens.",
+        )
+
 
 @dataclass(frozen=True)
 class Desk:
     core: Core
     options: ServerOptions
     queue: Queue
+
+    @property
+    def max_text_bytes(self) -> int:
+        """Tokenising takes up to 300 times a text's size in memory, and a text cannot be split safely."""
+        return self.options.max_text_bytes or max(2**20, 8 * self.core.layout.max_length)
 
     def completion(self, raw: bytes) -> Order:
         body = CompletionBody.parse(raw, _MOST_ENTRIES)
@@ -75,13 +114,16 @@ class Desk:
             self._check_id_counts(given)
             if not (prompts := parse_prompts(given)):
                 raise ValueError("prompt is an empty list. Give at least one.")
+            for prompt in prompts:
+                if isinstance(prompt, str):
+                    self._check_text_size("prompt", len(prompt.encode()))
             prompt_only = body.echo and body.max_tokens == 0
             own = {"logprobs": body.logprobs, "max_tokens": 1 if prompt_only else None}
             if body.echo and body.prompt_logprobs is None:
                 own["prompt_logprobs"] = body.logprobs
             jobs, seed = self._jobs(body, prompts, self._params(body, own), body.add_special_tokens)
             echoes = [self._text_of(prompt) if body.echo else "" for prompt in prompts]
-            return Order(body, jobs, seed, echoes, prompt_only)
+            return self._within_limit(Order(body, jobs, seed, echoes, prompt_only))
 
     def chat(self, raw: bytes) -> Order:
         body = ChatBody.parse(raw, _MOST_ENTRIES | {"messages": self.core.layout.max_length})
@@ -106,17 +148,17 @@ class Desk:
             )
             (last,) = parse_messages([dict(body.messages[-1])])
             role = "assistant" if body.add_generation_prompt else last["role"]
-            return Order(
-                body, jobs, seed, [last["content"] * (body.echo and last["role"] == role)], role=role
-            )
+            echo = last["content"] * (body.echo and last["role"] == role)
+            return self._within_limit(Order(body, jobs, seed, [echo], role=role))
 
     def tokenize(self, raw: bytes) -> str:
-        body = TokenizeBody.parse(raw)
+        body = TokenizeBody.parse(raw, {"messages": self.core.layout.max_length})
         with self._checking(body):
             tokenizer = self.core.intake.require_tokenizer("/tokenize")
             if (body.prompt is None) == (body.messages is None):
                 raise ValueError("Give either prompt or messages, and not both.")
             text = self._render(body.messages, body) if body.messages else body.prompt or ""
+            self._check_text_size("prompt", len(text.encode()))
             special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             ids = tokenizer.encode(text, special)
             names = list(map(tokenizer.pieces.backend.id_to_token, ids)) if body.return_token_strs else None
@@ -128,6 +170,11 @@ class Desk:
         with self._checking(body):
             tokenizer = self.core.intake.require_tokenizer("/detokenize")
             ids = self.core.intake.in_vocabulary("tokens", as_token_ids("tokens", body.tokens))
+            # An id that has no text still takes memory.
+            sizes = (
+                count * (len(tokenizer.token_bytes(token)) or 1) for token, count in Counter(ids).items()
+            )
+            self._check_text_size("tokens", sum(sizes))
             return to_json({"prompt": tokenizer.decode(ids.tolist())})
 
     @contextmanager
@@ -147,6 +194,21 @@ class Desk:
             named = (word for word in re.findall(r"\w+", message) if word in known)
             raise ApiError(400, message, next(named, None)) from None
 
+    def _within_limit(self, order: Order) -> Order:
+        check_reply_size(order.most_entries(), self.options)
+        return order
+
+    def _check_text_size(self, name: str, size: int) -> None:
+        if size > self.max_text_bytes:
+            raise ValueError(
+                f"The text of {name} is too long: it has {size} bytes, and the server's --max-text-bytes is "
+                f"{self.max_text_bytes}. {self._context_length()} Shorten the text."
+            )
+
+    def _context_length(self) -> str:
+        """In the words that clients such as LiteLLM look for."""
+        return f"This model's maximum context length is {self.core.layout.max_length} tokens."
+
     def _check_id_counts(self, prompt: Any) -> None:
         """Before any id is read."""
         length = self.core.layout.max_length
@@ -155,7 +217,8 @@ class Desk:
             if isinstance(ids, list) and len(ids) >= length:
                 raise ValueError(
                     f"prompt {place} is too long: it has {len(ids)} tokens, and max_model_len={length} "
-                    f"leaves room for {length - 1}. Shorten it or raise max_model_len."
+                    f"leaves room for {length - 1}. {self._context_length()} "
+                    "Shorten it or raise max_model_len."
                 )
 
     def _params(self, body: GenerationBody, own: dict[str, Any], **defaults: Any) -> SamplingParams:
@@ -172,7 +235,7 @@ class Desk:
         shared = {name: getattr(body, name) for name in Sampling.model_fields}
         given = {name: value for name, value in (*shared.items(), *own.items()) if value is not None}
         if given.get("max_tokens", 0) > length:
-            raise ValueError(f"max_tokens is more than max_model_len, which is {length}. Lower it.")
+            raise ValueError(f"max_tokens is more than max_model_len. {self._context_length()} Lower it.")
         if given.get("n", 1) > options.max_n:
             raise _over_limit("n", f"{body.n} samples", "--max-n", options.max_n)
         if isinstance(body.stop, list) and len(body.stop) > options.max_stop_strings:
@@ -225,7 +288,7 @@ class Desk:
                 "chat_template is refused, since a template is code. "
                 "Leave it out, or start the server with --trust-request-chat-template."
             )
-        return self.core.intake.require_tokenizer("A chat").render_chat(
+        text = self.core.intake.require_tokenizer("A chat").render_chat(
             [dict(message) for message in messages],
             chat_template=options.chat_template,
             add_generation_prompt=options.add_generation_prompt,
@@ -233,6 +296,8 @@ class Desk:
             tools=options.tools or None,
             chat_template_kwargs=variables | ({"documents": options.documents} if options.documents else {}),
         )
+        self._check_text_size("messages", len(text.encode()))
+        return text
 
     def _text_of(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):

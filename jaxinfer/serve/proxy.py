@@ -136,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ("--prefill-timeout", 120, "seconds after which the decode server prefills instead"),
         ("--max-body-bytes", options.MAX_BODY_BYTES, "a larger request gets a 413"),
         ("--max-queue-length", options.MAX_QUEUE_LENGTH, "requests at once; more get a 429"),
-        ("--client-timeout", options.CLIENT_TIMEOUT, "seconds for a client to send its body or take a chunk"),
+        ("--client-timeout", options.CLIENT_TIMEOUT, "seconds after which a stalled client is dropped"),
         ("--shutdown-timeout", options.SHUTDOWN_TIMEOUT, "seconds that running requests get after SIGTERM"),
     ):
         help_text = f"{description} (default: %(default)s)"
@@ -146,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     proxy = Proxy(args.prefill, args.decode, args.prefill_timeout)
     app = Gate(proxy.app(), (), args.max_body_bytes, Queue(args.max_queue_length), args.client_timeout)
     Listener(args.host, args.port).serve(
-        app, "the proxy", args.shutdown_timeout, not args.disable_log_requests
+        app, "the proxy", args.client_timeout, args.shutdown_timeout, not args.disable_log_requests
     )
 
 

@@ -2,15 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from jaxinfer.outputs import CompletionOutput, RequestOutput
 from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
+from jaxinfer.serve.offsets import Offsets, prompt_offsets
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Order
-from jaxinfer.serve.protocol import StreamOptions
+from jaxinfer.serve.protocol import CompletionBody, StreamOptions
 from jaxinfer.serve.wire import LAST_EVENT, event, to_json
 
 Fields = dict[str, Any]
@@ -41,28 +42,25 @@ class Reply(ABC):
         self._first_outputs: dict[int, RequestOutput] = {}  # later ones lack the prompt's logprobs
         self._begun: set[int] = set()  # the choices that have been written to
 
-    def whole(self, outputs: Outputs, kv_transfer_params: Fields | None) -> bytes:
-        # The encoder holds the GIL, so it gets one choice at a time.
-        choices = [
-            to_json(self._choice(place, self._counted(place, output, sample)))
-            for place, output in sorted(outputs.items())
-            for sample in output.outputs
-        ]
+    def whole(self, outputs: Outputs, kv_transfer_params: Fields | None) -> Iterator[str]:
+        """A choice at a time, since the encoder holds the GIL, and the client may leave."""
+        separator = '{"choices":['
+        for place, output in sorted(outputs.items()):
+            for sample in output.outputs:
+                yield separator + to_json(self._choice(place, self._counted(place, output, sample)))
+                separator = ","
         rest = self._head | self._about_prompt() | {"usage": self._usage()}
-        rest["kv_transfer_params"] = kv_transfer_params
-        return f'{to_json(rest)[:-1]},"choices":[{",".join(choices)}]}}'.encode()
+        yield "]," + to_json(rest | {"kv_transfer_params": kv_transfer_params})[1:]
 
-    def events(self, outputs: Outputs) -> str:
-        events = []
+    def events(self, outputs: Outputs) -> Iterator[str]:
         for place, output in outputs.items():
             for sample in output.outputs:
                 for chunk in self._chunks(place, self._counted(place, output, sample)):
                     if self._streaming.include_usage:
                         chunk["usage"] = self._usage() if self._streaming.continuous_usage_stats else None
-                    events.append(event(to_json(self._head | chunk)))
+                    yield event(to_json(self._head | chunk))
                     if isinstance(self._head.get("seed"), list):  # too long to repeat
                         del self._head["seed"]
-        return "".join(events)
 
     def last_events(self) -> str:
         if not self._streaming.include_usage:
@@ -71,22 +69,18 @@ class Reply(ABC):
 
     def entries(self, outputs: Outputs) -> int:
         """About how many tokens and logprobs there are to write."""
-        body, count = self._body, 0
-        repeats_prompt = body.echo or body.return_token_ids or body.prompt_logprobs is not None
-        for_each_prompt_token = 1 + (self._order.params.prompt_logprobs or 0)
+        count = 0
         for place, output in outputs.items():
-            for sample in output.outputs:
-                if repeats_prompt and self._index(place, sample) not in self._begun:
-                    count += len(output.prompt_token_ids) * for_each_prompt_token
-                count += len(sample.token_ids) * (1 + self._top)
+            fresh = sum(self._index(place, sample) not in self._begun for sample in output.outputs)
+            tokens = sum(len(sample.token_ids) for sample in output.outputs)
+            count += self._order.entries(place, fresh, 0 if self._order.prompt_only else tokens)
         return count
 
     def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
         self._first_outputs.setdefault(place, output)
         if self._order.prompt_only:
-            return replace(
-                sample, text="", token_ids=[], logprobs=[], finish_reason="length", stop_reason=None
-            )
+            reason = "error" if sample.finish_reason == "error" else "length"
+            return replace(sample, text="", token_ids=[], logprobs=[], finish_reason=reason, stop_reason=None)
         self._completion_tokens += len(sample.token_ids)
         return sample
 
@@ -131,7 +125,8 @@ class CompletionReply(Reply):
 
     def __init__(self, order: Order, request_id: str, options: ServerOptions, fingerprint: str) -> None:
         super().__init__(order, request_id, options, fingerprint)
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, Offsets] = {}  # of the choices under way
+        self._last_echo: tuple[int, dict[str, list]] | None = None  # a prompt's n choices begin alike
 
     def _choice(self, place: int, sample: CompletionOutput) -> Fields:
         index = self._index(place, sample)
@@ -140,15 +135,34 @@ class CompletionReply(Reply):
         if first:
             choice |= self._prompt_fields(place) | {"text": self._order.echoes[place] + sample.text}
         if self._order.params.logprobs is not None:
-            token_ids, positions = sample.token_ids, sample.logprobs or []
-            prompt = self._first_outputs[place]
-            before = prompt.prompt_logprobs or [] if first and self._body.echo else []
-            choice["logprobs"], self._offsets[index] = self._logprobs.for_completion(
-                prompt.prompt_token_ids[: len(before)] + token_ids,
-                [*before, *positions],
-                self._offsets.get(index, 0),
-            )
+            columns = self._columns(place, index, sample)
+            if first and self._body.echo:
+                columns = {name: column + columns[name] for name, column in self._echo_columns(place).items()}
+            choice["logprobs"] = columns
         return choice
+
+    def _columns(self, place: int, index: int, sample: CompletionOutput) -> dict[str, list]:
+        offsets = self._offsets.pop(index, None) or Offsets(
+            self._logprobs.tokenizer,
+            self._first_outputs[place].prompt_token_ids,
+            self._order.params,
+            len(self._order.echoes[place]),
+        )
+        if not sample.finish_reason:
+            self._offsets[index] = offsets
+        return self._logprobs.for_completion(
+            sample.token_ids, sample.logprobs or [], offsets.of(sample.token_ids)
+        )
+
+    def _echo_columns(self, place: int) -> dict[str, list]:
+        assert isinstance(self._body, CompletionBody)
+        if self._last_echo is None or self._last_echo[0] != place:
+            job, output = self._order.jobs[place], self._first_outputs[place]
+            ids, scored = output.prompt_token_ids, output.prompt_logprobs or []
+            offsets = prompt_offsets(job.samples[0], job.prompt, self._body.add_special_tokens)
+            positions = scored + [None] * (len(ids) - len(scored))
+            self._last_echo = place, self._logprobs.for_completion(ids, positions, offsets)
+        return self._last_echo[1]
 
     def _chunks(self, place: int, sample: CompletionOutput) -> list[Fields]:
         return [{"choices": [self._choice(place, sample)]}]

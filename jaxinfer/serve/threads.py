@@ -1,8 +1,10 @@
 """Where bodies are read and replies are written, so that small requests never wait behind large ones."""
 
 import asyncio
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -23,8 +25,17 @@ class Threads:
         threads = self._large_bodies if len(body) > LARGE_BODY_BYTES else None
         return await asyncio.get_running_loop().run_in_executor(threads, function, body)
 
-    async def write(self, entries: int, function: Callable[..., T], *args: Any) -> T:
+    async def write(self, entries: int, pieces: Callable[..., Iterable[str]], *args: Any) -> bytes:
+        """Joins the pieces. Once it is cancelled, as when the client leaves, no more of them are made."""
         if entries <= _SMALL_REPLY_ENTRIES:
-            return function(*args)
+            return "".join(pieces(*args)).encode()
+        abandoned = threading.Event()
+
+        def join() -> bytes:
+            return b"".join(map(str.encode, takewhile(lambda _: not abandoned.is_set(), pieces(*args))))
+
         threads = self._large_replies if entries > LARGE_REPLY_ENTRIES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, join)
+        finally:
+            abandoned.set()

@@ -53,7 +53,8 @@ def test_openai_chat_has_the_offline_bits(client, llm):
         assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
         assert [entry.logprob for entry in choice.logprobs.content] == chosen_logprobs(expected)
         assert [[top.logprob for top in entry.top_logprobs] for entry in choice.logprobs.content] == [
-            [entry.logprob for entry in position.values()][:2] for position in expected.logprobs
+            sorted((entry.logprob for entry in position.values()), reverse=True)[:2]
+            for position in expected.logprobs
         ]
 
 

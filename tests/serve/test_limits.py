@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -8,9 +9,11 @@ import httpx
 
 from jaxinfer.sampling_params import _NO_EFFECT
 from jaxinfer.serve.gate import Gate, Queue
+from jaxinfer.serve.threads import LARGE_REPLY_ENTRIES, Threads
 from jaxinfer.serve.wire import json_response
 from tests.helpers import random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, wait_until
+from tests.tiny import END_OF_TURN
 
 
 @pytest.mark.parametrize(
@@ -26,6 +29,67 @@ def test_a_limit_names_its_flag(prefill, field, allowed, refused, flag):
     prefill.post(**body | {field: allowed})
     error = prefill.refusal(**body | {field: refused})
     assert (error["code"], error["param"]) == (400, field) and flag in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (COMPLETIONS, {"prompt": [[1] * 1000] * 2, "echo": True, "logprobs": 20, "max_tokens": 0}),
+        (COMPLETIONS, {"prompt": [[1] * 1000] * 2, "prompt_logprobs": 20, "stream": True}),
+        (COMPLETIONS, {"prompt": ["a"] * 2, "logprobs": 20, "max_tokens": 1000}),
+    ],
+)
+def test_a_reply_that_would_be_too_large_is_refused_before_any_work(server, path, body):
+    server.wait_until_idle()
+    before, error = server.metrics(), server.refusal(path, **body, n=128)
+    assert error["code"] == 400 and "--max-reply-entries" in error["message"]
+    assert not server.growth_since(before)["prompt_tokens_total"]
+
+
+def test_writing_stops_when_the_client_goes():
+    begun, gone, made = threading.Event(), threading.Event(), []
+
+    def pieces():
+        for piece in "abc":
+            begun.set()
+            gone.wait(60)
+            made.append(piece)
+            yield piece
+
+    async def main():
+        threads, large = Threads(), LARGE_REPLY_ENTRIES + 1
+        writing = asyncio.create_task(threads.write(large, pieces))
+        await asyncio.to_thread(begun.wait, 60)
+        writing.cancel()
+        await asyncio.wait([writing])
+        gone.set()
+        assert await threads.write(large, lambda: ["the ", "next"]) == b"the next"
+
+    asyncio.run(main())
+    assert made == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("/tokenize", "prompt", "é" * (2**19 + 1)),
+        ("/tokenize", "messages", [{"role": "user", "content": "a" * 2**20}]),
+        ("/detokenize", "tokens", [END_OF_TURN] * 2**18),
+        (COMPLETIONS, "prompt", ["a", "a" * (2**20 + 1)]),
+        (CHAT, "messages", [{"role": "user", "content": "a" * 2**20}]),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_text_that_would_take_too_much_memory_is_refused(server, path, field, value):
+    error = server.refusal(path, **{field: value})
+    assert (error["code"], error["param"]) == (400, field) and "--max-text-bytes" in error["message"]
+
+
+def test_a_text_beyond_the_context_is_tokenised_but_not_run(server):
+    ids = server.post("/tokenize", prompt="a" * 5000)["tokens"]
+    assert len(ids) == 5001
+    for body in ({"prompt": ids}, {"prompt": "a", "max_tokens": 5000}, {"prompt": "a" * 2**21}):
+        assert "This model's maximum context length is 1280" in server.refusal(**body)["message"]
 
 
 def test_a_large_body_gets_a_413(prefill):
@@ -120,6 +184,7 @@ def test_an_option_that_the_offline_api_refuses_is_not_ignored(server):
         (COMPLETIONS, "bad_words", ["a" * 5000], "5000 characters"),
         (CHAT, "logit_bias", dict.fromkeys(range(1025), "bad"), "1025 entries"),
         (CHAT, "messages", ["bad"] * 1281, "1281 entries"),
+        ("/tokenize", "messages", ["bad"] * 1281, "1281 entries"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -155,6 +220,7 @@ def test_every_route_but_health_needs_the_key(server, prefill):
                     response = stranger.request(method, target.url + path, headers={"Authorization": header})
                     assert (response.status_code, response.json()) == (401, {"error": "Unauthorized"})
             assert stranger.get(f"{target.url}/health").status_code == 200
+            assert stranger.head(f"{target.url}/health").status_code == 200
         assert stranger.get(f"{server.url}/v1/models", headers={"Authorization": "Bearer second"}).is_success
 
 

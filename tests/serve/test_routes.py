@@ -5,7 +5,7 @@ pytest.importorskip("fastapi")
 import jaxinfer
 from tests.helpers import SIZES, generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, PLAIN, joined, offline_bits, served_bits
-from tests.tiny import BOS
+from tests.tiny import BOS, END_OF_TURN
 
 LETTERS = list(range(64, 90))
 
@@ -62,6 +62,36 @@ def test_echo_and_prompt_logprobs(server, llm):
     assert alone == {name: column[:5] for name, column in choice["logprobs"].items()}
     assert (alone["tokens"], alone["token_logprobs"][0]) == (["<s>", *"Sky?"], None)
     assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("Sky?", 0)
+
+
+def test_a_chats_top_logprobs_are_the_likeliest_in_order(server, llm):
+    options = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 2, "return_tokens_as_token_ids": True}
+    content = server.post(CHAT, **body, **options)["choices"][0]["logprobs"]["content"]
+    positions = llm.chat(HELLO, params(temperature=1, **options), use_tqdm=False)[0].outputs[0].logprobs
+    assert any(len(position) == 3 for position in positions)
+    for entry, position in zip(content, positions, strict=True):
+        by_rank = {found.rank: (f"token_id:{token}", found.logprob) for token, found in position.items()}
+        assert [(top["token"], top["logprob"]) for top in entry["top_logprobs"]] == [by_rank[1], by_rank[2]]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("prompt", "offsets"),
+    [("a é<|end|>b", [0, 0, 1, 2, 2, 3, 10]), ([BOS, 64, END_OF_TURN, 65], [0, 3, 4, 11])],
+)
+def test_text_offsets_point_into_the_text(server, prompt, offsets, skip):
+    body = PLAIN | {"prompt": prompt, "echo": True, "skip_special_tokens": skip, "n": 2}
+    body |= {"temperature": 2, "seed": 0, "allowed_token_ids": [BOS, 64, 65, 127]}  # 127 is half a character
+    choices = server.post(**body)["choices"]
+    assert joined(server.chunks(**body)) == choices
+    for choice in choices:
+        columns = choice["logprobs"]
+        assert columns["text_offset"][: len(offsets)] == offsets and BOS in choice["token_ids"]
+        for token, offset in list(zip(columns["tokens"], columns["text_offset"], strict=True))[
+            len(offsets) :
+        ]:
+            assert choice["text"].startswith("" if skip and token == "<s>" else token, offset)
 
 
 @pytest.mark.parametrize("prompt", ["Same", ["Same", "Same"]])

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from unittest.mock import Mock
 
 import pytest
@@ -17,6 +17,7 @@ import uvicorn
 from jaxinfer import AsyncLLM
 from jaxinfer.serve.__main__ import main
 from jaxinfer.serve.app import make_app
+from jaxinfer.serve.connection import timed_protocol
 from jaxinfer.serve.listener import Listener
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Desk
@@ -50,14 +51,17 @@ def read_reply(connection):
 def in_this_process(llm, **options):
     """For faults that must be put into the engine."""
     engine = AsyncLLM.from_llm(llm)
-    app = make_app(engine, "tiny", ServerOptions(["tiny"], **options))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=0))
+    options = ServerOptions(["tiny"], **options)
+    settings = {"http": timed_protocol(options.client_timeout), "ws": "none", "timeout_graceful_shutdown": 0}
+    server = uvicorn.Server(uvicorn.Config(make_app(engine, "tiny", options), log_config=None, **settings))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a reader stalls it soon
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Endpoint(listener.getsockname()[1])
+            endpoint = Endpoint(listener.getsockname()[1])
+            endpoint.connections = server.server_state.connections
+            yield endpoint
         finally:
             server.should_exit = True
             thread.join()
@@ -103,6 +107,64 @@ def test_a_client_that_stalls_loses_its_place_in_the_queue(llm):
         never_ends.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{".encode())
         code, text = read_reply(never_ends)
         assert code == 408 and "--client-timeout" in text
+
+
+def test_a_client_that_stalls_anywhere_is_disconnected_but_not_one_that_waits_or_idles(llm):
+    def connect(text):
+        connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
+        connection.sendall(text)
+        return connection
+
+    def only_two_are_left():
+        with suppress(OSError):
+            trickles.sendall(b"a")
+        return len(server.connections) <= 2
+
+    body = {"prompt": "a" * 40, "n": 8, "echo": True, "prompt_logprobs": 20, "max_tokens": 1}
+    health, released = b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n", threading.Event()
+    with in_this_process(llm, client_timeout=1) as server, ExitStack() as stack:
+        for stream in (False, True):
+            never_reads = stack.enter_context(server.send_raw(**body, stream=stream))
+            wait_until(lambda: len(never_reads.recv(1000, socket.MSG_PEEK)) == 1000)  # noqa: B023
+        stack.callback(released.set)
+        llm._client.worker.start(released.wait, 60)
+        waits, idles = server.send_raw(prompt="a", max_tokens=1), connect(health)
+        assert idles.recv(1000).startswith(b"HTTP/1.1 200")
+        reused = connect(health)
+        reused.recv(1000)
+        reused.sendall(b"GET /")
+        connect(b"")
+        trickles = connect(b"GET /health HTTP/1.1\r\nHost: ")
+        with connect(health) as last:
+            last.recv(1000)  # so all have been accepted
+        wait_until(only_two_are_left, 30)
+        released.set()
+        idles.sendall(health)
+        assert read_reply(waits)[0] == read_reply(idles)[0] == 200
+
+
+def test_a_reply_with_no_max_tokens_is_measured_when_it_is_known(llm):
+    with in_this_process(llm, max_reply_entries=20) as server:
+        body = {"messages": HELLO, "allowed_token_ids": [64]}
+        server.post(CHAT, **body, stop="a" * 20)
+        for extra in ({"stop": "a" * 21}, {"ignore_eos": True, "stream": True}):
+            assert "--max-reply-entries" in server.refusal(CHAT, **body, **extra)["message"]
+
+
+@pytest.mark.parametrize("reasons", [("error", None), ("length", "kv_pool")])
+def test_an_early_end_reaches_the_client_and_harms_no_other(llm, ending_early, reasons):
+    with in_this_process(llm) as server:
+        with ending_early(*reasons):
+            for path in (COMPLETIONS, CHAT):
+                body = {"prompt": "a", "messages": HELLO, "seed": 0}
+                (choice,) = server.post(path, **body)["choices"]
+                assert (choice["finish_reason"], choice["stop_reason"]) == reasons
+                assert joined(server.chunks(path, **body)) == [choice]
+            assert (
+                server.post(prompt="a", echo=True, max_tokens=0)["choices"][0]["finish_reason"] == reasons[0]
+            )
+        assert server.metrics()[f"request_success_total:{reasons[0]}"] == 5
+        assert served_bits(server.post(prompt="a", **PLAIN)["choices"]) == offline_bits(generate(llm, "a"))
 
 
 @pytest.mark.parametrize(
