@@ -1,5 +1,6 @@
 """Logprobs in the three shapes that replies give them."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ Position = dict[int, Logprob]  # the actual token first, and then the likeliest
 _FLOOR = -9999.0
 
 
-def _value(entry: Logprob) -> float:
-    """JSON has no infinity."""
+def _value(entry: Logprob) -> float | None:
+    """JSON has no infinity and no NaN. The floor would make a failure pass for an unlikely token."""
+    if math.isnan(entry.logprob):
+        return None
     return min(entry.logprob, sys.float_info.max) if entry.logprob > _FLOOR else _FLOOR
 
 
@@ -39,7 +42,7 @@ class LogprobWriter:
     ) -> dict[str, list]:
         names, values, likeliest = [], [], []
         for token, position in zip(token_ids, positions, strict=True):
-            if position is None:  # a prompt's first token, or one after the model's values failed
+            if position is None:  # nothing predicts a prompt's first token
                 text = self.tokenizer.token_text(token, []) if self.tokenizer else None
                 value, best = None, None
             else:
@@ -69,9 +72,9 @@ class LogprobWriter:
         """Of two tokens with one text, the likelier stays: lm-eval looks for the largest value here."""
         best: dict[str, float] = {}
         for token, entry in position.items():
-            if token == actual or (entry.rank or 0) <= self.top:
+            if (token == actual or (entry.rank or 0) <= self.top) and (value := _value(entry)) is not None:
                 name = self._name(token, entry.decoded_token)
-                best[name] = max(_value(entry), best.get(name, _FLOOR))
+                best[name] = max(value, best.get(name, _FLOOR))
         return best
 
     def _described(self, token: int, entry: Logprob) -> dict[str, Any]:

@@ -158,9 +158,8 @@ class CompletionReply(Reply):
         assert isinstance(self._body, CompletionBody)
         if self._last_echo is None or self._last_echo[0] != place:
             job, output = self._order.jobs[place], self._first_outputs[place]
-            ids, scored = output.prompt_token_ids, output.prompt_logprobs or []
+            ids, positions = output.prompt_token_ids, output.prompt_logprobs or []
             offsets = prompt_offsets(job.samples[0], job.prompt, self._body.add_special_tokens)
-            positions = scored + [None] * (len(ids) - len(scored))
             self._last_echo = place, self._logprobs.for_completion(ids, positions, offsets)
         return self._last_echo[1]
 

@@ -3,6 +3,7 @@ import pytest
 pytest.importorskip("fastapi")
 
 import jaxinfer
+from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
 from tests.helpers import SIZES, generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, PLAIN, joined, offline_bits, served_bits
 from tests.tiny import BOS, END_OF_TURN
@@ -92,6 +93,16 @@ def test_text_offsets_point_into_the_text(server, prompt, offsets, skip):
             len(offsets) :
         ]:
             assert choice["text"].startswith("" if skip and token == "<s>" else token, offset)
+
+
+def test_a_logprob_that_failed_is_null_and_not_the_floor():
+    positions = [{1: jaxinfer.Logprob(float("-inf"), 9)}, {2: jaxinfer.Logprob(float("nan"))}]
+    columns = LogprobWriter(None, True, 1).for_completion([1, 2], positions, [0, 0])
+    assert (columns["token_logprobs"], columns["top_logprobs"]) == (
+        [-9999, None],
+        [{"token_id:1": -9999}, {}],
+    )
+    assert by_token_id(positions)[1][2]["logprob"] is None
 
 
 @pytest.mark.parametrize("prompt", ["Same", ["Same", "Same"]])
