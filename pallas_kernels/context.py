@@ -199,7 +199,7 @@ class DecodeRounds:
 def _chunks(spans: Spans, chosen: jax.Array) -> Spans:
     """Only the chosen ones among the spans that are not decodes."""
     count = jnp.where(chosen & ~spans.is_decode, spans.count, 0)
-    return spans._replace(count=count, decodes=jnp.zeros_like(spans.decodes))
+    return spans._replace(count=count, decodes=jnp.int32(0))
 
 
 Context = WholeContext | SplitContext

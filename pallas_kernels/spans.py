@@ -16,12 +16,12 @@ class Spans(NamedTuple):
     row: jax.Array
     position: jax.Array
     count: jax.Array  # type: ignore[assignment]
-    decodes: jax.Array
+    decodes: jax.Array | None  # None if the program is for steps that have none
     blind: jax.Array | None = None  # leading keys that a span does not see; for decodes only
 
     @property
     def is_decode(self) -> jax.Array:
-        return jnp.arange(len(self.row)) < self.decodes
+        return jnp.arange(len(self.row)) < (0 if self.decodes is None else self.decodes)
 
     def first_visible(self, window: int | None) -> jax.Array:
         """The first key that each span's first token sees."""

@@ -23,7 +23,7 @@ from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.runtime.assembly import context_for
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.device import open_mesh
-from jaxinfer.runtime.layout import plan_layout, token_bytes, weight_bytes
+from jaxinfer.runtime.layout import Bucket, plan_layout, token_bytes, weight_bytes
 from jaxinfer.runtime.programs import WHOLE, Key, Programs, on_each_device
 from jaxinfer.runtime.seats import Seats, table_widths
 from jaxinfer.runtime.step_rows import pack_batch
@@ -73,9 +73,10 @@ def lower_step(config: ModelConfig, tensor: int, context: int, rows: int, decode
         whole: Any = jax.ShapeDtypeStruct((shape[0] * shards, *shape[1:]), kind, sharding=sharding)
         model.weights.arrays[name] = whole
     seats = Seats(*(programs.zeros((layout.table_rows, n)) for n in table_widths(layout, config.vocab_size)))
-    memory, batch = model.allocate(), pack_batch([], 0, layout.span_capacity(rows, decode_only))
+    bucket = Bucket(rows, decode_only)
+    memory, batch = model.allocate(), pack_batch([], 0, layout.span_capacity(bucket))
     programs.calls.clear()
-    model.run(programs.run, memory, seats, programs.upload(batch), (rows, decode_only))
+    model.run(programs.run, memory, seats, programs.upload(batch), bucket)
     model.logits(programs.run, memory, [], rows if decode_only else 8, config.vocab_size)
     return programs.calls
 

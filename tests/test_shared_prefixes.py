@@ -13,6 +13,7 @@ from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.generate import main
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.runtime.layout import Bucket
 from jaxinfer.runtime.shared_prefixes import SharedPrefixes
 from jaxinfer.sampling_params import SamplingParams
 from pallas_kernels.hopper import Hopper
@@ -40,20 +41,20 @@ class SharingDevice(FakeDevice):
         build = SimpleNamespace(backend=Hopper(132), shards=1)
         model = SimpleNamespace(config=ModelConfig.from_hf({"model_type": "llama"} | SHAPE), build=build)
         layout, programs = (
-            SimpleNamespace(limits=limits, table_length=2048),
+            SimpleNamespace(limits=limits, table_length=2048, span_capacity=lambda _: 64),
             SimpleNamespace(upload=lambda x: x),
         )
         self.prefixes = SharedPrefixes(programs, model, layout, stats, 128)
         self.sizes, self.riding = SharedSizes(64, self.prefixes._heads[0], 2048, 132), 0
 
     def launch(self, step):
-        plans = self.prefixes.plans_for(step, 64)
+        plans = self.prefixes.variant_for(step, Bucket(64, step.decodes == len(step.chunks)))[1]
         seats = [chunk.request.seat for chunk in step.chunks[: step.decodes]]
         admitted = {chunk.request.seat: chunk.position for chunk in step.admitted}
         positions = [admitted[seat] if seat in admitted else self.seats[seat][0] for seat in seats]
         readouts = super().launch(step)
         for plan in map(self.sizes.unpack, plans.values()):
-            self.riding += step.decodes < len(step.chunks)
+            self.riding += plan.lanes[-1] and step.decodes < len(step.chunks)
             for (_, end, *_), members in zip(plan.items[: plan.lanes[-1]], plan.members, strict=False):
                 assert all(end <= positions[row] for row in members)
                 assert len({tuple(self.seats[seats[row]][2][: end // 16]) for row in members}) == 1
@@ -138,7 +139,6 @@ def test_with_rows_that_ride_in_prefill_steps_and(feature, tiny_model, tmp_path)
     off = small_llm(model, max_num_batched_tokens=64, disable_cascade_attn=True)
     assert bits(generate(on, prompts, sampling)) == bits(generate(off, prompts, sampling))
     assert on.stats.shared_key_reads > 0 and (on.stats.accepted_tokens > 0) == (feature == "drafts")
-    assert any(key[0] == "layers" and key[4] for key in on._core.runner._programs._compiled)
 
 
 @pytest.mark.hopper

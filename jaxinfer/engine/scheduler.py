@@ -79,13 +79,16 @@ class Scheduler:
         request.kept_pages = []
 
     def schedule(self) -> Step:
-        for request in [request for request in self.running if not (request.uncomputed or request.unsettled)]:
+        behind = [(request, request.uncomputed) for request in self.running]
+        for request in [request for request, count in behind if not (count or request.unsettled)]:
             self._unseat(request)
         step, preemptions = Step(), self._stats.preemptions
-        for request in [request for request in self.running if request.uncomputed]:
-            if request.seat is None or not (room := self._room(step, request.uncomputed)):
+        for request, count in behind:
+            if not count:
+                continue
+            if request.seat is None or not (room := self._room(step, count)):
                 break
-            if self._grow(request, step):
+            if request.computed < len(request.pages) * self.limits.page_size or self._grow(request, step):
                 self._place(request, room, step)
         while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
             if not self._admit(next(iter(self.waiting)), step):
@@ -98,7 +101,8 @@ class Scheduler:
         return step.rows + -step.rows % self.limits.chunk_alignment
 
     def _room(self, step: Step, wanted: int) -> int:
-        return max(0, min(wanted, self.limits.step_rows - self._first_row(step, wanted)))
+        room = self.limits.step_rows - self._first_row(step, wanted)
+        return wanted if wanted <= room else max(room, 0)
 
     def _place(self, request: Request, count: int, step: Step) -> None:
         row, start, end = self._first_row(step, count), request.computed, request.computed + count
@@ -111,12 +115,11 @@ class Scheduler:
         step.rows = row + count
         request.computed = end
         request.unread += draws
-        self._publish(request)
+        if end >= (request.published_pages + 1) * self.limits.page_size:
+            self._publish(request)
 
     def _grow(self, request: Request, step: Step) -> bool:
         """Find a page for the next token, by preempting the newest requests if need be."""
-        if request.computed < len(request.pages) * self.limits.page_size:
-            return True
         while not self.add_page(request, step):
             victim = next(reversed(self.running))
             self._unseat(victim)

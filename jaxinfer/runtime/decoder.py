@@ -16,7 +16,7 @@ from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.llama import attention_heads
 from jaxinfer.models.rope import rope_table
 from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
-from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.layout import Bucket, Layout
 from jaxinfer.runtime.programs import Key, Programs, Run
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import Targets
@@ -89,7 +89,7 @@ class Decoder:
         down = jax.ShapeDtypeStruct(*self.parts.slots()["model.layers.0.mlp.down_proj.weight"][:2])
         self._starts_early = {
             rows: programs.mesh.size == 1 and build.backend.starts_early(rows, down)
-            for rows, _ in layout.buckets
+            for rows, *_ in layout.buckets
         }
 
     def load(self, tensors: Mapping[str, Any] | None) -> Iterator[None]:
@@ -106,18 +106,15 @@ class Decoder:
         memory: Memory,
         seats: Seats,
         batch: jax.Array,
-        bucket: tuple[int, bool],
+        bucket: Bucket,
         *,
         advance: bool = True,
         taps: Sequence[int] = (),
         shared: SharedPlans | None = None,
         read: list[int] | None = None,
     ) -> Pass:
-        """`bucket` is the rows, and whether all of them decode. `taps` are layers whose input is wanted.
-
-        `read` are the rows whose final states are wanted, if not all.
-        """
-        if bucket[1] or bucket[0] < SKIP_PADDING_FROM or len(read or ()) > FEW_READ_ROWS:
+        """`taps` are the layers whose input is wanted, and `read` the rows whose output is, if not all."""
+        if bucket.decode_only or bucket.rows < SKIP_PADDING_FROM or len(read or ()) > FEW_READ_ROWS:
             read = None
         parts, select = self.parts, self.weights.select
         weights = [select(slots) for slots in (parts.embedding_slots, *parts.layer_slots, parts.norm_slots)]
@@ -132,7 +129,7 @@ class Decoder:
             shared or {},
         )
         chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps, read=read)
-        if self.build.backend.name == "hopper" and bucket[1]:
+        if self.build.backend.name == "hopper" and bucket.decode_only:
             # One program costs the host least, and its buffers keep their addresses from step to step.
             # Otherwise XLA would spend longer on updating a CUDA graph than the GPU on running it.
             results = run(
@@ -141,7 +138,7 @@ class Decoder:
                 *args,
                 donate=(0, 1, 2),
                 out=(P(), cache_spec(self.build), P()),
-                early_start=self._starts_early[bucket[0]],
+                early_start=self._starts_early[bucket.rows],
             )
         else:
             results = chain(run, *args)
@@ -161,21 +158,21 @@ class Decoder:
         batch: jax.Array,
         shared: SharedPlans,
         *,
-        bucket: tuple[int, bool],
+        bucket: Bucket,
         advance: bool,
         taps: Sequence[int],
         read: list[int] | None,
     ) -> tuple[jax.Array, list[jax.Array], tuple[Any, ...]]:
-        forward, (embedding, *layers, norm), (rows, decode_only) = self._forward, weights, bucket
+        forward, (embedding, *layers, norm), rows = self._forward, weights, bucket.rows
         computed, hidden, context, targets, fed = run(
             ("begin", self.signature, *bucket, bool(shared), advance),
-            partial(forward.begin, rows=rows, decode_only=decode_only, advance=advance),
+            partial(forward.begin, bucket=bucket, advance=advance),
             *(computed, tokens, pages, embedding, rope, batch, shared),
             donate=(0,),
         )
 
         # All groups of layers tap the same places, so that they share one program.
-        depth, updated = self._layers_per_program(decode_only), []
+        depth, updated = self._layers_per_program(bucket.decode_only), []
         entered: dict[int, jax.Array] = {}
         places = tuple(sorted({tap % depth for tap in taps}))
         for start in range(0, len(layers), depth):

@@ -12,6 +12,7 @@ from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build
 from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import ModelParts
+from jaxinfer.runtime.layout import Bucket
 from jaxinfer.runtime.step_rows import StepRows, Targets, slots_of
 
 Arrays = Sequence[jax.Array]
@@ -54,12 +55,13 @@ class Forward:
         batch: jax.Array,
         shared: SharedPlans,
         *,
-        rows: int,
-        decode_only: bool,
+        bucket: Bucket,
         advance: bool,
     ) -> tuple[jax.Array, jax.Array, StepContext, Targets, jax.Array]:
         """The seats' new lengths, the hidden states, and the rows' context, targets and tokens."""
-        build, step = self._build, StepRows(batch, computed, rows, decode_only)
+        build, (rows, decode_only, chunks_only) = self._build, bucket
+        step = StepRows(batch, computed, rows, decode_only)
+        spans = step.spans._replace(decodes=None) if chunks_only else step.spans
         heads = partial(attention_heads, self._config, build.shards)
         context = StepContext(
             live=step.live,
@@ -69,7 +71,7 @@ class Forward:
             ),
             plans={
                 window or 0: build.context.plan(
-                    step.spans, rows, heads(window), decode_only, shared.get(window or 0)
+                    spans, rows, heads(window), decode_only, shared.get(window or 0)
                 )
                 for window in dict.fromkeys(layer.window for layer in self._config.layers)
             },

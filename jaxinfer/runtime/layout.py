@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ MAX_POOL_TOKENS = 2**22  # a small model need not fill a large card
 MAX_SAMPLED_ROWS = 256
 MAX_SCORED_ROWS = 1024
 USEFUL_VERIFY_ROWS = {"cpu": 32, "gpu": 256}  # beyond these, rows cost too much for drafts to pay
+
+
+class Bucket(NamedTuple):
+    """A size and kind of step, which has programs of its own."""
+
+    rows: int
+    decode_only: bool
+    chunks_only: bool = False  # it has no one-token rows in front, and no kernels for them
 
 
 @dataclass(frozen=True)
@@ -43,11 +52,9 @@ class Layout:
         return self.max_length + -self.max_length % 2048
 
     @property
-    def buckets(self) -> list[tuple[int, bool]]:
-        """Each size of step, and whether all its rows decode."""
-        return [(rows, True) for rows in self.decode_buckets] + [
-            (rows, False) for rows in self.prefill_buckets
-        ]
+    def buckets(self) -> list[Bucket]:
+        decodes = [Bucket(rows, decode_only=True) for rows in self.decode_buckets]
+        return decodes + [Bucket(rows, decode_only=False) for rows in self.prefill_buckets]
 
     @property
     def draft_buckets(self) -> tuple[int, ...]:
@@ -55,8 +62,13 @@ class Layout:
         top = min(self.limits.seats, self.sample_buckets[-1])
         return _ladder(self.sample_buckets[0], top)
 
-    def span_capacity(self, rows: int, decode_only: bool) -> int:
-        return rows if decode_only else min(rows, self.table_rows)
+    def bucket_for(self, rows: int, decode_only: bool) -> Bucket:
+        return Bucket(
+            smallest_fit(self.decode_buckets if decode_only else self.prefill_buckets, rows), decode_only
+        )
+
+    def span_capacity(self, bucket: Bucket) -> int:
+        return bucket.rows if bucket.decode_only else min(bucket.rows, self.table_rows)
 
 
 def smallest_fit(buckets: tuple[int, ...], rows: int) -> int:

@@ -14,15 +14,14 @@ from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.decoder import Decoder, Pass
 from jaxinfer.runtime.drafting.base import Drafter, accept
-from jaxinfer.runtime.forward import SharedPlans
 from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.kv_pages import KVPages
-from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
 from jaxinfer.runtime.logprobs import Report
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.sampler import Needs, Sampler
 from jaxinfer.runtime.seats import WRITE_BUCKETS, Seats, cells_for, table_widths, write_cells
-from jaxinfer.runtime.shared_prefixes import SharedPrefixes
+from jaxinfer.runtime.shared_prefixes import SharedPrefixes, Variant
 from jaxinfer.runtime.step_rows import pack_batch
 
 
@@ -45,6 +44,7 @@ class Runner:
         self.weights = model.weights
         self.all_weights = [model.weights, *([drafter.weights] if drafter and drafter.weights else [])]
         self._frame: Frame | None = None
+        self._met: set[tuple[Bucket, bool]] = set()  # the variants that a step has run
 
     @property
     def caches(self) -> list[jax.Array]:
@@ -74,35 +74,42 @@ class Runner:
         if self.drafter:
             self.drafter.propose(frame, step)
 
-        decode_only = step.decodes == len(step.chunks)
-        rows = smallest_fit(
-            self._layout.decode_buckets if decode_only else self._layout.prefill_buckets, step.rows
-        )
-        self._stats.steps_by_bucket["decode" if decode_only else "prefill", rows] += 1
-        bucket, reads = (rows, decode_only), rows_to_read(step)
-        shared = self.prefixes.plans_for(step, self._layout.span_capacity(*bucket)) if self.prefixes else {}
-        batch, done = self._run_model(
-            frame, step, bucket, shared, [row for _, some in reads for row, _ in some]
-        )
-        readouts = [out for purpose, wanted in reads for out in self._read(frame, purpose, wanted)]
-        step.verdicts = jax.copy_to_host_async(
-            self._settle(frame, batch, done, decode_only, bool(step.drafts))
-        )
+        bucket = self._layout.bucket_for(step.rows, decode_only=step.decodes == len(step.chunks))
+        self._stats.steps_by_bucket["decode" if bucket.decode_only else "prefill", bucket.rows] += 1
+        variant = self.prefixes.variant_for(step, bucket) if self.prefixes else (bucket, {})
+        if (name := (variant[0], bool(variant[1]))) not in self._met:
+            self._met.add(name)
+            self._run_step(self._rehearsal(), step, variant)  # so that its programs compile side by side
+        readouts, step.verdicts = self._run_step(frame, step, variant)
         return readouts
+
+    def _run_step(self, frame: Frame, step: Step, variant: Variant) -> tuple[list[Readout], jax.Array | None]:
+        reads = rows_to_read(step)
+        batch, done = self._run_model(frame, step, variant, [row for _, rows, _ in reads for row in rows])
+        readouts = [out for read in reads for out in self._read(frame, *read)]
+        verdicts = self._settle(frame, batch, done, variant[0].decode_only, bool(step.drafts))
+        return readouts, jax.copy_to_host_async(verdicts)
+
+    def _rehearsal(self) -> Frame:
+        """A frame that only compiles. It takes shapes in place of results, and leaves our buffers alone."""
+        assert self._frame
+        memories = {name: copy.copy(getattr(self._frame, name)) for name in ("memory", "draft_memory")}
+        return replace(self._frame, run=self._programs.prepare, **memories)
 
     def _rehearsals(self) -> list[Callable[[Frame], object]]:
         """Calls on padding alone that, together, run every program."""
-        layout = self._layout
 
-        def step(frame: Frame, bucket: tuple[int, bool], shared: SharedPlans, read: list[int] | None) -> None:
-            verifies = bool(self.drafter) and bucket[1]
-            self._settle(frame, *self._run_model(frame, Step(), bucket, shared, read), bucket[1], verifies)
+        def step(frame: Frame, variant: Variant, read: list[int] | None) -> None:
+            decode_only = variant[0].decode_only
+            batch, done = self._run_model(frame, Step(), variant, read)
+            self._settle(frame, batch, done, decode_only, verifies=bool(self.drafter) and decode_only)
 
-        calls: list[Callable[[Frame], object]] = []
-        for bucket in layout.buckets:
-            shared = self.prefixes.empty_plans(layout.span_capacity(*bucket)) if self.prefixes else {}
-            calls += [partial(step, bucket=bucket, shared={}, read=None)]
-            calls += [partial(step, bucket=bucket, shared=shared, read=[0])]
+        calls: list[Callable[[Frame], object]] = [
+            partial(step, variant=variant, read=read)
+            for bucket in self._layout.buckets
+            for variant in (self.prefixes.variants(bucket) if self.prefixes else [(bucket, {})])
+            for read in (None, [0])
+        ]
         calls += [partial(self._write, cells=np.empty((3, 0), np.int32), size=n) for n in WRITE_BUCKETS]
         calls += [
             partial(self._sample, rows=[], size=n, needs=needs) for n, needs in self._sampler.every_program()
@@ -111,18 +118,15 @@ class Runner:
 
     def warm_up(self) -> Iterator[float]:
         """Compile every program, then run each once on padding alone. Yields the share that is done."""
-        calls = self._rehearsals()
-        assert self._frame
-        # It takes shapes in place of results, and leaves our buffers alone.
-        memories = {name: copy.copy(getattr(self._frame, name)) for name in ("memory", "draft_memory")}
-        rehearsal = replace(self._frame, run=self._programs.prepare, **memories)
+        calls, rehearsal = self._rehearsals(), self._rehearsal()
         for done, call in enumerate(calls):
             call(rehearsal)
             yield done / len(calls) / 2
-        del rehearsal, memories
+        del rehearsal
         for _ in self._programs.finish_compiling():
             yield 0.5
         for done, call in enumerate(calls, len(calls) + 1):
+            assert self._frame
             call(self._frame)
             jax.block_until_ready((self._frame.memory.states, self._frame.seats))
             yield done / len(calls) / 2
@@ -134,10 +138,11 @@ class Runner:
         frame.seats = frame.run(("write", size), write_cells, frame.seats, padded, donate=(0,))
 
     def _run_model(
-        self, frame: Frame, step: Step, bucket: tuple[int, bool], shared: SharedPlans, read: list[int] | None
+        self, frame: Frame, step: Step, variant: Variant, read: list[int] | None
     ) -> tuple[jax.Array, Pass]:
+        bucket, shared = variant
         spans = [(chunk.request.seat, chunk.row, chunk.count, chunk.draft) for chunk in step.chunks]
-        batch = self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(*bucket)))
+        batch = self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(bucket)))
         taps = self.drafter.taps if self.drafter else ()
         if self.drafter and self.drafter.reads_final_states:
             read = None
@@ -159,14 +164,15 @@ class Runner:
             self.drafter.absorb(frame, batch, done, decode_only)
         return verdicts
 
-    def _read(self, frame: Frame, purpose: Purpose, wanted: list[tuple[int, Request]]) -> Iterator[Readout]:
-        rows, requests = zip(*wanted, strict=True)
+    def _read(
+        self, frame: Frame, purpose: Purpose, rows: list[int], requests: list[Request]
+    ) -> Iterator[Readout]:
         needs = self._sampler.needs(purpose, set(requests))
         buckets = self._sampler.buckets(needs)
         for start in range(0, len(rows), buckets[-1]):
             some = slice(start, start + buckets[-1])
-            results = self._sample(frame, list(rows[some]), smallest_fit(buckets, len(rows[some])), needs)
-            yield Readout(purpose, list(requests[some]), *jax.copy_to_host_async(results))
+            results = self._sample(frame, rows[some], smallest_fit(buckets, len(rows[some])), needs)
+            yield Readout(purpose, requests[some], *jax.copy_to_host_async(results))
 
     def _sample(
         self, frame: Frame, rows: list[int], size: int, needs: Needs
@@ -176,13 +182,16 @@ class Runner:
         return tokens, report
 
 
-def rows_to_read(step: Step) -> list[tuple[Purpose, list[tuple[int, Request]]]]:
+def rows_to_read(step: Step) -> list[tuple[Purpose, list[int], list[Request]]]:
     """Scores come before draws, so that a request has them all by the time a token ends it."""
-    rows: dict[Purpose, list] = {Purpose.SCORE_PROMPT: [], Purpose.SCORE_OUTPUT: [], Purpose.DRAW: []}
-    for request, row, position, count, draws, scored, _ in step.chunks:
-        if scored:
-            purpose = Purpose.SCORE_PROMPT if scored.start < request.prompt_length else Purpose.SCORE_OUTPUT
-            rows[purpose] += [(row + token - 1 - position, request) for token in scored]
-        if draws:
-            rows[Purpose.DRAW].append((row + count - 1, request))
-    return [(purpose, wanted) for purpose, wanted in rows.items() if wanted]
+    scores: dict[Purpose, tuple[list, list]] = {
+        Purpose.SCORE_PROMPT: ([], []),
+        Purpose.SCORE_OUTPUT: ([], []),
+    }
+    for request, row, position, _, _, scored, _ in (chunk for chunk in step.chunks if chunk.scored):
+        purpose = Purpose.SCORE_PROMPT if scored.start < request.prompt_length else Purpose.SCORE_OUTPUT
+        scores[purpose][0].extend(row + token - 1 - position for token in scored)
+        scores[purpose][1].extend([request] * len(scored))
+    drawing = [chunk for chunk in step.chunks if chunk.draws]
+    draws = [chunk.row + chunk.count - 1 for chunk in drawing], [chunk.request for chunk in drawing]
+    return [(purpose, *read) for purpose, read in (*scores.items(), (Purpose.DRAW, draws)) if read[0]]

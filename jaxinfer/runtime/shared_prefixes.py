@@ -11,7 +11,7 @@ from jaxinfer.engine.stats import Stats
 from jaxinfer.models.llama import attention_heads
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.forward import SharedPlans
-from jaxinfer.runtime.layout import Layout
+from jaxinfer.runtime.layout import Bucket, Layout
 from jaxinfer.runtime.programs import Programs
 from pallas_kernels.backend import SharedRun, SharedWork
 from pallas_kernels.sharing import PageTables, shared_runs
@@ -19,12 +19,15 @@ from pallas_kernels.sharing import PageTables, shared_runs
 LEAST_SAVED_KEYS = 4096  # below this, the GPU's cache serves the repeats sooner than more kernels would
 PLAN_STEPS = 32  # an old plan stays right, but misses what drafts and windows have gained since
 
+Variant = tuple[Bucket, SharedPlans]  # which programs a step runs, and their plans
+
 
 class _Plan(NamedTuple):
     requests: list[Request]  # of each row
     rows: int
     made_at: int
     work: SharedWork | None = None  # for the layers that see furthest back
+    saved: int = 0  # keys, in the step that it was made for
     on_device: SharedPlans = {}  # noqa: RUF012
 
 
@@ -38,16 +41,32 @@ class SharedPrefixes:
             for window in sorted(windows, key=lambda window: -(window or layout.table_length))
         ]
         self._plan = _Plan([], 0, 0)
+        self._empty: dict[int, SharedPlans] = {}
 
-    def plans_for(self, step: Step, rows: int) -> SharedPlans:
-        """`rows` is the most one-token rows that the step's bucket holds. Empty if sharing would not pay."""
+    def variants(self, bucket: Bucket) -> list[Variant]:
+        """All that `variant_for` can make of a bucket, with nothing shared yet."""
+        return [
+            (bucket._replace(chunks_only=not bucket.decode_only), {}),
+            (bucket, self._empty_plans(bucket)),
+        ]
+
+    def variant_for(self, step: Step, bucket: Bucket) -> Variant:
+        """Rows that ride in a prefill step always get the kernels for sharing, which saves a third variant."""
+        if step.admitted:  # a running request only adds pages, so nothing else changes who shares them
+            self._plan = _Plan([], 0, 0)
+        if not step.decodes:
+            return bucket._replace(chunks_only=True), {}
+        plans = self._plans_for(step, self._layout.span_capacity(bucket))
+        return bucket, plans if plans or bucket.decode_only else self._empty_plans(bucket)
+
+    def _plans_for(self, step: Step, rows: int) -> SharedPlans:
+        """Empty if sharing would not pay."""
         decodes, plan = step.chunks[: step.decodes], self._plan
         requests = [chunk.request for chunk in decodes]
-        # Pages are only added to a running request, so only an admission can change who shares them.
-        fresh = not step.admitted and self._stats.steps - plan.made_at < PLAN_STEPS
-        reusable = fresh and (requests, rows) == plan[:2]
-        if reusable and not plan.work:
-            return {}
+        reusable = (requests, rows) == plan[:2] and self._stats.steps - plan.made_at < PLAN_STEPS
+        if reusable and not (plan.work and self._heads[0].window):
+            self._stats.shared_key_reads += plan.saved
+            return plan.on_device
         # The device may have rejected drafts that the host still counts.
         settled = [max(chunk.position - chunk.draft - chunk.request.unsettled, 0) for chunk in decodes]
         if not reusable:
@@ -56,17 +75,18 @@ class SharedPrefixes:
             self._stats.shared_key_reads += plan.work.keys_saved(_lowest(settled, self._heads[0].window))
         return plan.on_device
 
-    def empty_plans(self, rows: int) -> SharedPlans:
-        """For compiling."""
-        return self._upload(self._work([], [], rows))
+    def _empty_plans(self, bucket: Bucket) -> SharedPlans:
+        if (rows := self._layout.span_capacity(bucket)) not in self._empty:
+            self._empty[rows] = self._upload(self._work([], [], rows))
+        return self._empty[rows]
 
     def _make_plan(self, requests: list[Request], settled: list[int], rows: int) -> _Plan:
         plan = _Plan(requests, rows, self._stats.steps)
         tables = PageTables([request.pages for request in requests], settled, self._layout.limits.page_size)
         if runs := shared_runs(tables, self._block):
             work = self._work(runs, settled, rows)
-            if work[0].keys_saved(_lowest(settled, self._heads[0].window)) >= LEAST_SAVED_KEYS:
-                return plan._replace(work=work[0], on_device=self._upload(work))
+            if (saved := work[0].keys_saved(_lowest(settled, self._heads[0].window))) >= LEAST_SAVED_KEYS:
+                return plan._replace(work=work[0], saved=saved, on_device=self._upload(work))
         return plan
 
     def _work(self, runs: list[SharedRun], settled: list[int], rows: int) -> list[SharedWork]:

@@ -25,7 +25,7 @@ from pallas_kernels.hopper.tiles import FP8_RUN, Problem, fills_gpu, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
-Plan = tuple[Placed | None, DecodePlan, jax.Array | None]
+Plan = tuple[Placed | None, DecodePlan | None, jax.Array | None]
 EARLY_START_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
 
 
@@ -114,18 +114,23 @@ class Hopper:
         decode_only: bool,
         shared: jax.Array | None = None,
     ) -> Plan:
+        chunks = None if decode_only else plan_prefill(spans, rows, heads)
+        if spans.decodes is None:
+            return None, None, chunks
         front = min(rows, len(spans.row))
         sizes = SharedSizes(front, heads, max_length, self.sms)
         placed = None if shared is None else place_shared(shared, spans, sizes)
         resume = placed.plan.resume if placed else None
-        decodes = plan_decode(spans, front, max_length, heads, self.sms, resume=resume)
-        return placed, decodes, None if decode_only else plan_prefill(spans, rows, heads)
+        return placed, plan_decode(spans, front, max_length, heads, self.sms, resume=resume), chunks
 
     def attention(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Plan, heads: Heads
     ) -> jax.Array:
         placed, decodes, chunks = plan
         out = None if chunks is None else prefill_attention(q, cache, page_table, chunks, heads, self.sms)
+        if decodes is None:
+            assert out is not None
+            return out
         shared = attend_shared(q, cache, page_table, placed) if placed else None
         return decode_attention(q, cache, page_table, decodes, heads, self.sms, into=out, shared=shared)
 

@@ -96,19 +96,21 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
 
 
 def estimated_us(problem: Problem, tiles: Tiles, sms: int) -> float:
-    height, size = min(problem.rows, tiles.m), problem.itemsize
-    columns = sum(
-        -(-width // tiles.n) for width in ([2 * problem.widths[0]] if problem.gated else problem.widths)
-    )
-    blocks = problem.rows // height * columns
-    usable = sms if tiles.cluster_m * tiles.cluster_n < 4 else sms - 12
-    calls = tiles.consumers * tiles.share / 64
-    step = (
-        max(calls * max(tiles.n, 32) / 2, (calls * (64 + tiles.n) + height + tiles.n) / 4) + 64 / tiles.k * 4
-    )
-    on_sm = math.ceil(blocks / usable) * (problem.depth * size / 32 * step + 10 * calls * tiles.n) / 1700
-    memory = sum(problem.widths) * problem.depth * size / 3e6
-    return (on_sm**4 + memory**4) ** 0.25
+    """Fitted to an H100's times. Each step along K takes as long as the slowest of four things."""
+    row_tiles, k_bytes = -(-problem.rows // tiles.m), tiles.k * problem.itemsize
+    widths = [sum(problem.widths)] if problem.gated else problem.widths
+    products = tiles.consumers * tiles.share // WGMMA_ROWS
+    multiplying = k_bytes * products * max(tiles.n, 82) * 0.889e-5
+    waiting = 1.23 / (tiles.stages - 1)
+
+    def wave(blocks: int) -> float:
+        reading = blocks / row_tiles * tiles.n * (k_bytes + 8.5) / 3.1e6
+        step = sum(time**8 for time in (0.16, multiplying, waiting, reading)) ** (1 / 8)
+        return problem.depth // tiles.k * step + products * tiles.n * 6.7e-3
+
+    waves, rest = divmod(row_tiles * sum(-(-width // tiles.n) for width in widths), sms)
+    start = 2.7 + 0.26 * min(tiles.stages, problem.depth // tiles.k) * multiplying
+    return start + waves * wave(sms) + (wave(rest) if rest else 0)
 
 
 @cache
@@ -116,13 +118,16 @@ def _table() -> dict[str, list[int]]:
     return json.loads(TABLE.read_bytes())
 
 
+def estimated_best(problem: Problem, sms: int) -> Tiles:
+    """Clusters, and blocks that share an SM, gain little and can lose much, so only the table has them."""
+    plain = (t for t in candidates(problem) if t.cluster_m == t.cluster_n == t.resident == 1 and t.stages > 3)
+    return min(plain, key=lambda tiles: estimated_us(problem, tiles, sms))
+
+
+@cache
 def tiles_for(problem: Problem, sms: int) -> Tiles:
-    """The table's entry, else that of more or fewer rows with the same bottleneck, else the best estimate."""
-    alike = 8 if problem.rows <= WGMMA_ROWS else 8192 if problem.rows >= 2048 else problem.rows
-    for name in (problem.name, replace(problem, rows=alike).name):
-        if name in _table():
-            return Tiles(*_table()[name])
-    return min(candidates(problem), key=lambda tiles: estimated_us(problem, tiles, sms))
+    entry = _table().get(problem.name)
+    return Tiles(*entry) if entry else estimated_best(problem, sms)
 
 
 def fills_gpu(problem: Problem, sms: int) -> bool:

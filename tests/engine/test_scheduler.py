@@ -80,12 +80,12 @@ class FakeDevice:
         step.verdicts = [kept, [True] * len(kept)]
 
         readouts = []
-        for purpose, wanted in rows_to_read(step):
-            tokens = [next_token(contexts[row]) for row, _ in wanted]
-            lengths = [len(contexts[row]) for row, _ in wanted]
-            readouts.append(
-                Readout(purpose, [r for _, r in wanted], tokens, (lengths, tokens, *[[[]] * len(wanted)] * 2))
+        for purpose, rows, requests in rows_to_read(step):
+            tokens, lengths = (
+                [next_token(contexts[row]) for row in rows],
+                [len(contexts[row]) for row in rows],
             )
+            readouts.append(Readout(purpose, requests, tokens, (lengths, tokens, *[[[]] * len(rows)] * 2)))
         return readouts
 
 

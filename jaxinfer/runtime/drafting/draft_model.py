@@ -10,7 +10,7 @@ from jaxinfer.engine.scheduler import Step
 from jaxinfer.runtime.decoder import Decoder, Memory
 from jaxinfer.runtime.drafting.base import Drafter
 from jaxinfer.runtime.frame import Frame
-from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
 from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.sampler import Sampler
 from jaxinfer.runtime.step_rows import Targets, pack_batch
@@ -33,7 +33,7 @@ class DraftModel(Drafter):
     def propose(self, frame: Frame, step: Step) -> None:
         if step.catch_up:
             _, row, count, _ = step.catch_up[-1]
-            self._run(frame, step.catch_up, (smallest_fit(self._layout.prefill_buckets, row + count), False))
+            self._run(frame, step.catch_up, self._layout.bucket_for(row + count, decode_only=False))
         if step.drafts:
             self._draw_drafts(frame, step, partial(self._logits, frame))
 
@@ -46,13 +46,11 @@ class DraftModel(Drafter):
         # If all the last drafts were accepted, the last of them has not been through this decoder yet.
         places = [(seat, shift) for shift in ([index] if index else [0, -1]) for seat in seats]
         spans = [(seat, row, 1, shift) for row, (seat, shift) in enumerate(places)]
-        self._run(frame, spans, (smallest_fit(self._layout.decode_buckets, len(spans)), True))
+        self._run(frame, spans, self._layout.bucket_for(len(spans), decode_only=True))
         return self._head(frame, len(seats), smallest_fit(self._layout.draft_buckets, len(seats)))
 
-    def _run(
-        self, frame: Frame, spans: Sequence[tuple[int | None, int, int, int]], bucket: tuple[int, bool]
-    ) -> None:
-        batch = pack_batch(spans, len(spans) * bucket[1], self._layout.span_capacity(*bucket))
+    def _run(self, frame: Frame, spans: Sequence[tuple[int | None, int, int, int]], bucket: Bucket) -> None:
+        batch = pack_batch(spans, len(spans) * bucket.decode_only, self._layout.span_capacity(bucket))
         args = frame.draft_memory, frame.seats, self._programs.upload(batch), bucket
         frame.seats = self._decoder.run(frame.run, *args, advance=False, read=[]).seats
 
