@@ -178,6 +178,7 @@ def test_a_chat_has_one_bos(variant, arguments):
     assert model.tok_encode(model.apply_chat_template([{"role": "user", "content": "Hi"}])).count(BOS) == 1
 
 
+@pytest.mark.filterwarnings("ignore:The chat template leaves out the variable 'mood'")
 def test_chat_templates(variant, monkeypatch):
     model = variant(chat_template_args={"mood": "calm"})
     dated = (

@@ -55,10 +55,15 @@ class Form:
     def _arguments(self, given: Any) -> Any:
         """OpenAI's clients send JSON text, which may have been cut off. Most templates want objects."""
         if not isinstance(given, str):
-            return given if self.object_arguments else json.dumps(given, ensure_ascii=False)
-        with contextlib.suppress(RecursionError, ValueError):
-            if self.object_arguments and isinstance(parsed := json.loads(given or "{}"), dict):
-                return parsed
+            return given if self.object_arguments else json.dumps(given, ensure_ascii=False, default=repr)
+        try:
+            parsed = json.loads(given or "{}")
+        except ValueError:
+            parsed = None
+        except RecursionError:  # where that happens depends on the caller's stack, and no prompt may
+            raise ValueError("The arguments in tool_calls are nested too deeply. Flatten them.") from None
+        if self.object_arguments and isinstance(parsed, dict):
+            return parsed
         return given if self.text_arguments else {"arguments": given}
 
 

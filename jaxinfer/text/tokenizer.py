@@ -90,6 +90,7 @@ class Tokenizer:
         form = self._form_of(template)
         if not re.search("""["']developer["']""", template):
             messages = with_developer_as_system(messages, merge=form.one_system_message)
+        shaped = form.shaped(messages)
         try:
             render = partial(
                 _render,
@@ -100,17 +101,15 @@ class Tokenizer:
                 tools=tools,
                 **variables,
             )
-            prompt = render(form.shaped(messages))
+            prompt = render(shaped)
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(
                 f"The chat template failed ({type(error).__name__}: {error}). "
                 "Check the messages, tools, chat_template and chat_template_kwargs."
             ) from error
-        unread = [f"the variable {name[:40]!r}" for name in variables if name not in template]
-        if (
-            missing := omissions(partial(render, continue_final_message=False), form, messages, tools)
-            + unread
-        ):
+        missing = omissions(partial(render, continue_final_message=False), form, messages, tools)
+        missing += [f"the variable {name[:40]!r}" for name in variables if name not in template]
+        if missing:
             self._warn(
                 f"The chat template leaves out {' and '.join(missing[:8])}, which the model will not see. "
                 "Put that in a user's message, or pass a chat_template that shows it."

@@ -75,7 +75,6 @@ AS_TEXT = showing_calls("{{ '' + a }}")
     [
         (AS_JSON, '{"city": "Par', '{"city": "Par'),
         (AS_JSON, '{"x":1}', '{"x": 1}'),
-        (AS_JSON, "[" * 10**4, "[" * 10**4),
         (AS_ITEMS, '{"city": "Par', 'arguments={"city": "Par'),
         (AS_ITEMS, "[1]", "arguments=[1]"),
         (AS_ITEMS, '{"x":1}', "x=1"),
@@ -83,7 +82,7 @@ AS_TEXT = showing_calls("{{ '' + a }}")
         (AS_TEXT, '{"x":1}', '{"x":1}'),
         (AS_TEXT, {"x": "é"}, '{"x": "é"}'),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_a_tool_call_reaches_the_prompt_even_if_it_was_cut_off(byte_level, template, arguments, expected):
     messages = [said("user", "<"), calling(arguments), said("user", ">")]

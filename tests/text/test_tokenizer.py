@@ -168,6 +168,7 @@ def test_the_date_is_fixed(byte_level):
         ([{"role": "user", "content": 5}], {}, "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], {}, "image_url"),
         ([{"role": "assistant", "tool_calls": [{"function": "f"}]}], {}, "tool_calls"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 10**5}}]}], {}, "too deeply"),
         (HELLO, {"continue_final_message": True}, "add_generation_prompt=False"),
         (HELLO, {"chat_template": "{{ raise_exception('roles must alternate') }}"}, "must alternate"),
         (HELLO, {"chat_template": "{% if %}"}, "TemplateSyntaxError"),
