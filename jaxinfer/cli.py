@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from jaxinfer.config import NO_OPS, ONLY_NEUTRAL, EngineOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_VLLM_ONLY = (*NO_OPS, *ONLY_NEUTRAL)
+_VLLM_ONLY = [name for name in (*NO_OPS, *ONLY_NEUTRAL) if not hasattr(EngineOptions, name)]
 
 
 def flag_name(option: str) -> str:
@@ -58,7 +58,9 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     for option in fields(EngineOptions):
         rules = option.metadata
         description = rules["help"] + ("" if option.default is None else f" (default: {option.default})")
-        if rules["kind"] is bool:
+        if option.name in NO_OPS:
+            _add_loose_flag(group, option.name, description)
+        elif rules["kind"] is bool:
             group.add_argument(
                 flag_name(option.name), action=argparse.BooleanOptionalAction, help=description
             )
@@ -69,9 +71,15 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
             metavar = choices or {int: "N", float: "X", str: "NAME"}[rules["kind"]]
             group.add_argument(flag_name(option.name), type=rules["kind"], metavar=metavar, help=description)
     for name in _VLLM_ONLY:
-        hidden: dict[str, Any] = {"dest": name, "default": None, "help": argparse.SUPPRESS}
-        group.add_argument(flag_name(name), nargs="?", const=True, type=_json_or_text, **hidden)
-        group.add_argument(flag_name(f"no_{name}"), action="store_false", **hidden)
+        _add_loose_flag(group, name, argparse.SUPPRESS)
+
+
+def _add_loose_flag(group: Any, name: str, description: str) -> None:
+    """A switch that may have a value too."""
+    group.add_argument(flag_name(name), nargs="?", const=True, type=_json_or_text, help=description)
+    group.add_argument(
+        flag_name(f"no_{name}"), action="store_false", dest=name, default=None, help=argparse.SUPPRESS
+    )
 
 
 def _json_or_text(word: str) -> Any:
@@ -89,8 +97,10 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: given[name] for name in names if name in given}
 
 
-def run_command(main: Callable[[], int | None]) -> NoReturn:
+def run_command(main: Callable[[], int | None], needs_torch: bool = False) -> NoReturn:
     """Exits with what `main` returns, or 1 after a refusal, 130 after Ctrl-C and 141 on a closed pipe."""
+    if not needs_torch:  # transformers takes seconds to import PyTorch wherever it finds it
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # transformers would advise installing PyTorch, which we do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     logger = logging.getLogger("jaxinfer")

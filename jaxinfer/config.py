@@ -75,6 +75,8 @@ def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         # NumPy's, JAX's and PyTorch's dtype objects all print their name.
         value = getattr(value, "__name__", str(value)).removeprefix("torch.")
         value = {"float": "float32"}.get(value, value)
+    if name in NO_OPS:  # a switch of ours that takes any value too
+        value = str(value).lower() not in ("false", "0", "")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if rules["kind"] is not str:
@@ -100,6 +102,7 @@ NO_OPS = (
     "compilation_config",
     "cpu_offload_gb",
     "disable_async_output_proc",
+    "disable_cascade_attn",
     "disable_custom_all_reduce",
     "disable_log_stats",
     "distributed_executor_backend",

@@ -41,10 +41,21 @@ def unfused(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, jnp.finfo(x.dtype).max)
 
 
+def _or_infinity(values: jax.Array, otherwise: jax.Array | float) -> jax.Array:
+    """Whole numbers cannot hold NaN, so a row that is not finite gets an infinite scale instead."""
+    return jnp.where(jnp.abs(values) < jnp.inf, otherwise, jnp.inf)
+
+
+def static_scale(scale: jax.Array, pieces: Sequence[jax.Array], axis: int | None = None) -> jax.Array:
+    """A quantiser's own scale, for the row that the float32 pieces cover."""
+    return reduce(jnp.maximum, (_or_infinity(piece, 0.0).max(axis) for piece in pieces)) + scale
+
+
 def scale_and_zero(
     pieces: Sequence[jax.Array], quantizer: Quantizer, axis: int | None = None
 ) -> tuple[jax.Array, jax.Array | None]:
     """For the row that the float32 pieces cover. Extremes are exact, so their order does not matter."""
+    pieces = [_or_infinity(piece, piece) for piece in pieces]
     if quantizer.symmetric:
         largest = reduce(jnp.maximum, (jnp.abs(piece).max(axis) for piece in pieces))
         step = _INT8_STEP if quantizer.dtype == jnp.int8 else 1 / _FP8_LARGEST

@@ -41,9 +41,12 @@ class PageTables:
 
 
 def shared_runs(tables: PageTables, block: int) -> list[SharedRun]:
-    """A row's runs follow each other from key 0 on, and come in that order. Each ends at a whole `block`."""
+    """A row's runs follow each other from key 0 on, and come in that order. Each ends at a whole `block`.
+
+    Rows that share only one block are left out: resuming from it would cost them as much as reading it.
+    """
     runs: list[SharedRun] = []
-    branches = deque(SharedRun(rows, 0, 0) for rows in tables.groups(range(len(tables.pages)), block))
+    branches = deque(SharedRun(rows, 0, 0) for rows in tables.groups(range(len(tables.pages)), 2 * block))
     while branches:
         rows, first, end = branches.popleft()
         end = tables.common_end(rows, end)

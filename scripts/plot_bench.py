@@ -15,7 +15,7 @@ BYTES_PER_MS = 3.0e9  # what a copy reaches
 
 def decode_floor_ms(workload: str) -> float:
     """The time to read the weights and the KV cache once, at the mean context of the timed steps."""
-    batch, context = map(int, workload.split(" x "))
+    batch, context = map(int, workload.split("x"))
     return (WEIGHT_BYTES + batch * (context + DECODE_STEPS / 2) * KV_BYTES_PER_TOKEN) / BYTES_PER_MS
 
 

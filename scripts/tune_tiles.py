@@ -24,7 +24,7 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import VOCAB_MULTIPLE, padded
 from pallas_kernels.backend import Projection
 from pallas_kernels.hopper.matmul import matmul
-from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, estimated_us
+from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, estimated_best, estimated_us
 from pallas_kernels.options import compiler_options
 from pallas_kernels.quantize import Quantized
 
@@ -33,7 +33,7 @@ DTYPES = ("bfloat16", "int8", "float8_e4m3fn")
 HEAD_ROWS = (8, 16, 32, 64, 128, 192, 256, 1024)
 UNCACHEABLE_BYTES = 2**27  # calls cycle through this many bytes of weights, so that L2 holds none
 REPEATS = 7
-WORTH_AN_ENTRY = 1.02
+WORTH_AN_ENTRY = 1.01
 Job = tuple[Problem, list[Tiles]]
 
 
@@ -53,6 +53,7 @@ def problems(config: ModelConfig, rows: int, dtype: str) -> list[Problem]:
 def shortlist(problem: Problem, sms: int, count: int) -> list[Tiles]:
     """The cost model's choice first. It may be wrong, so each tile shape gets only a few of the places."""
     ranked = sorted(candidates(problem), key=lambda tiles: estimated_us(problem, tiles, sms))
+    ranked = list(dict.fromkeys([estimated_best(problem, sms), *ranked]))
     shapes = [(tiles.m, tiles.n) for tiles in ranked]
     return [t for i, t in enumerate(ranked) if shapes[:i].count(shapes[i]) < max(2, count // 4)][:count]
 

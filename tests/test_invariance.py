@@ -73,6 +73,13 @@ def test_chunk_boundaries(base, budget):
     assert base.check(base.engine(max_num_batched_tokens=budget)).steps > base.stats.steps
 
 
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
+def test_a_last_layer_that_is_completed_only_for_the_rows_that_are_read(base):
+    llm = base.engine(max_num_seqs=40, max_num_batched_tokens=1024)
+    assert bits(generate(llm, PROMPTS[:4], PARAMS[:4])) == base.bits[:4]
+    assert any(key[0] == "finish few" for key in llm._core.runner._programs._compiled)
+
+
 def test_prefill_gives_what_decode_gave(base):
     samples = [output.outputs[0] for output in base.outputs]
     base.llm.reset_prefix_cache()

@@ -101,6 +101,12 @@ def test_a_request_ends_at_its_fault_and_harms_no_other(fragile, caplog):
     assert "NaN or infinite" in caplog.text
 
 
+def test_int8_does_not_round_the_fault_away(fragile_model):
+    llm = small_llm(fragile_model, quantization="int8")
+    outputs = generate(llm, [POISONED, PROMPT], params(**CLEAN, max_tokens=1))
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+
+
 def test_it_ends_alike_when_cached_imported_or_preempted(fragile):
     prompts, sampling, core = [POISONED, PROMPT], [params(), params(**DOOMED)], fragile._core
     fragile.reset_prefix_cache()

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from jaxinfer.cli import Parser, add_engine_flags, engine_options
+from jaxinfer.config import EngineOptions
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Limits
@@ -22,7 +24,7 @@ from tests.engine.test_scheduler import FakeDevice
 from tests.helpers import bits, generate, params, random_ids, small_llm
 from tests.tiny import SHAPE, save_model
 
-NEW_TOKENS = 10
+NEW_TOKENS, FLAG = 10, "--disable-cascade-attn"
 SYSTEM = random_ids(0, 700)
 TASKS = [SYSTEM + random_ids(i + 1, 200) for i in range(3)]
 # Prompts, samples of each, and the keys that a decode step of them all does not read again.
@@ -88,11 +90,19 @@ def test_a_few_short_repeats_are_left_to_the_cache():
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_plans_follow_requests_that_come_go_and_are_preempted(drafts, monkeypatch):
     monkeypatch.setattr("jaxinfer.runtime.shared_prefixes.LEAST_SAVED_KEYS", 1)
-    prompts = [TASKS[i % 3][500 : 750 + i % 4 * 2] for i in range(10)]
+    prompts = [TASKS[i % 3][400 : 750 + i % 4 * 2] for i in range(10)]
     speculation = Speculation(drafts, 64, 16, None, lags=False) if drafts else None
-    stats, device = run_fake(prompts, range(12, 52, 4), Limits(5, 128, 30, 16, 8), speculation)
+    stats, device = run_fake(prompts, range(12, 52, 4), Limits(5, 128, 36, 16, 8), speculation)
     assert stats.shared_key_reads and stats.preemptions and device.riding
     assert (0 < stats.accepted_tokens < stats.drafted_tokens) == bool(drafts)
+
+
+@pytest.mark.parametrize(
+    ("words", "off"), [([], False), ([FLAG], True), ([FLAG, "true"], True), ([f"{FLAG}=False"], False)]
+)
+def test_the_flag_takes_a_value_or_none(words, off):
+    add_engine_flags(parser := Parser())
+    assert EngineOptions.parse(engine_options(parser.parse_args(words))).disable_cascade_attn is off
 
 
 @pytest.mark.hopper
@@ -112,7 +122,7 @@ def test_a_batch_file_gets_the_same_bytes(tiny_model, tmp_path):
     flags = ["--model", tiny_model, "--input", str(source), "--max-model-len=1280", "--block-size=16"]
     flags += ["--num-gpu-blocks-override=512", "--max-tokens=20", "--temperature=1", "--logprobs=1"]
     assert main([*flags, "--output", str(tmp_path / "on.jsonl")]) == 0
-    assert main([*flags, "--output", str(tmp_path / "off.jsonl"), "--disable-cascade-attn"]) == 0
+    assert main([*flags, "--output", str(tmp_path / "off.jsonl"), FLAG]) == 0
     assert (tmp_path / "on.jsonl").read_bytes() == (tmp_path / "off.jsonl").read_bytes()
 
 

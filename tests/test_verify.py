@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -20,10 +21,13 @@ FLAGS = [f"--{name}={value}" for name, value in SIZES.items()]
 def test_every_disturbance_occurs_and_moves_no_bit(tiny_model, capsys):
     assert main(["--model", tiny_model, *FLAGS, "--devices=[0]"]) == 0
     _, *rows, verdict = capsys.readouterr().out.splitlines()
-    assert [row[70:88].split() for row in rows] == [["yes", "same"]] * 10 + [["skipped"]] * 2
+    same, skipped, on_cpu = ["yes", "same"], ["skipped"], jax.default_backend() == "cpu"
+    sharing = skipped if on_cpu else same
+    assert [row[70:88].split() for row in rows] == [same] * 8 + [sharing, same, same, skipped, skipped]
+    assert rows[8].startswith("prefixes read once")
     assert rows[-1].endswith("it takes 2 devices, not 1")
     assert any(row.startswith("speculation switched on") for row in rows)
-    assert verdict.startswith("PASSED") and "2 skipped" in verdict
+    assert verdict.startswith("PASSED") and f"{2 + on_cpu} skipped" in verdict
 
 
 @pytest.mark.exhaustive
@@ -39,7 +43,8 @@ def test_the_command_splits_a_cpu_by_itself_and_takes_a_drafter(tiny_model, tmp_
     environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     done = subprocess.run(command, env=environment | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [row[70:88].split() for row in done.stdout.splitlines()[1:-1]] == [["yes", "same"]] * 12
+    verdicts = [row[70:88].split() for row in done.stdout.splitlines()[1:-1]]
+    assert verdicts == [["yes", "same"]] * 8 + [["skipped"]] + [["yes", "same"]] * 4
     for evidence in ("speculation switched off", "weights in 2 parts", "KV written in 2 pools"):
         assert evidence in done.stdout
 

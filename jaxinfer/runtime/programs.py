@@ -1,6 +1,7 @@
 """Compiled programs by name. Everything that an engine runs on its devices goes through here."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -20,6 +21,13 @@ from pallas_kernels.options import compiler_options
 
 Key = tuple[Hashable, ...]
 WHOLE = P()  # every device has all of it
+
+
+class _Bar(tqdm):
+    """With a lock of its own: Ctrl-C in a caller's bar can leave tqdm's held, and we would wait for ever."""
+
+
+_Bar.set_lock(threading.RLock())
 
 
 class Run(Protocol):
@@ -110,7 +118,7 @@ class Programs:
             self.prepare(key, function, *args, donate=donate, out=out, early_start=early_start)
             if key in self._pending:
                 bar = {"desc": f"Compiling {key[0]}", "bar_format": "{desc}", "leave": False}
-                for _ in tqdm([key], disable=None, **bar):
+                for _ in _Bar([key], disable=None, **bar):
                     self._collect(key)
             compiled = self._compiled[key]
         results = compiled(*args)

@@ -47,8 +47,15 @@ class Sampler:
         most = max(1, min(layout.max_logprobs, vocab_size))
         self._tops = tuple(sorted({min(top, most) for top in (*TOP_BUCKETS, most)}))
         self._histories = tuple(sorted({min(SHORT_HISTORY, layout.table_length), layout.table_length}))
+        self._last: tuple[Purpose | None, set[Request], Needs] = None, set(), Needs(Purpose.DRAW)
 
     def needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
+        """Decode steps mostly ask again for the same requests. Only a history then grows."""
+        if (purpose, requests) != self._last[:2] or self._last[2].history:
+            self._last = purpose, requests, self._find_needs(purpose, requests)
+        return self._last[2]
+
+    def _find_needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
         if purpose is Purpose.SCORE_PROMPT:
             return Needs(purpose, top=max(request.params.prompt_logprobs or 0 for request in requests))
         params = [request.params for request in requests]

@@ -11,7 +11,7 @@ from typing import Any
 from jaxinfer._values import as_token_ids
 from jaxinfer.core import Core
 from jaxinfer.inputs import parse_prompts
-from jaxinfer.intake import Prompt
+from jaxinfer.intake import Prompt, context_limit
 from jaxinfer.jobs import Job
 from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS
 from jaxinfer.sampling_params import (
@@ -202,12 +202,8 @@ class Desk:
         if size > self.max_text_bytes:
             raise ValueError(
                 f"The text of {name} is too long: it has {size} bytes, and the server's --max-text-bytes is "
-                f"{self.max_text_bytes}. {self._context_length()} Shorten the text."
+                f"{self.max_text_bytes}. {context_limit(self.core.layout.max_length)} Shorten the text."
             )
-
-    def _context_length(self) -> str:
-        """In the words that clients such as LiteLLM look for."""
-        return f"This model's maximum context length is {self.core.layout.max_length} tokens."
 
     def _check_id_counts(self, prompt: Any) -> None:
         """Before any id is read."""
@@ -217,7 +213,7 @@ class Desk:
             if isinstance(ids, list) and len(ids) >= length:
                 raise ValueError(
                     f"prompt {place} is too long: it has {len(ids)} tokens, and max_model_len={length} "
-                    f"leaves room for {length - 1}. {self._context_length()} "
+                    f"leaves room for {length - 1}. {context_limit(length)} "
                     "Shorten it or raise max_model_len."
                 )
 
@@ -235,7 +231,7 @@ class Desk:
         shared = {name: getattr(body, name) for name in Sampling.model_fields}
         given = {name: value for name, value in (*shared.items(), *own.items()) if value is not None}
         if given.get("max_tokens", 0) > length:
-            raise ValueError(f"max_tokens is more than max_model_len. {self._context_length()} Lower it.")
+            raise ValueError(f"max_tokens is more than max_model_len. {context_limit(length)} Lower it.")
         if given.get("n", 1) > options.max_n:
             raise _over_limit("n", f"{body.n} samples", "--max-n", options.max_n)
         if isinstance(body.stop, list) and len(body.stop) > options.max_stop_strings:

@@ -6,6 +6,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -138,6 +139,24 @@ def _imported(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     return Row("prompts' KV exported and imported", count > 0, f"{count} imported tokens used", difference)
 
 
+def _sharing(subject: Subject, traffic: Traffic) -> Row:
+    name, longest, limits = (
+        "prefixes read once for several requests",
+        traffic.prompts[0],
+        subject.layout.limits,
+    )
+    if not subject.core.runner.prefixes:
+        return Row(name, None, "it takes the Hopper backend, one context rank, and no disable_cascade_attn")
+    if len(longest) < 1000 or limits.seats < 12:
+        return Row(name, None, "it takes a max_model_len of 1025 and a max_num_seqs of 12")
+    prompts = [longest, longest[:700] + longest[:699:-1]] * 6  # two tasks under one system prompt
+    crowd = Traffic(prompts, [replace(traffic.params[-1], seed=seed) for seed in range(len(prompts))])
+    apart, together = (subject.run(crowd, prefix_caching=caching) for caching in (False, True))
+    saved = together.stats.shared_key_reads
+    occurred = saved > apart.stats.shared_key_reads
+    return Row(name, occurred, f"{saved} keys not read again", apart.difference(together))
+
+
 SCHEDULES: tuple[Callable[[Subject, Traffic, Trial], Row], ...] = (
     _alone,
     _among_strangers,
@@ -195,6 +214,7 @@ def check_contract(model: str, options: dict[str, Any]) -> Iterator[Row]:
     yield Row(name, True, evidence, base.difference(theirs))
     for disturb in SCHEDULES:
         yield disturb(subject, traffic, base)
+    yield _sharing(subject, traffic)
 
     guessable = guessable_traffic(subject.vocab_size, min(3, layout.max_logprobs))
     mixed = Traffic(traffic.prompts + guessable.prompts, traffic.params + guessable.params)

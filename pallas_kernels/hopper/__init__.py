@@ -21,12 +21,12 @@ from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attent
 from pallas_kernels.hopper.rotary import rotate_and_store
 from pallas_kernels.hopper.shared_attention import Placed, attend_shared, place_shared
 from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
-from pallas_kernels.hopper.tiles import FP8_RUN, Problem, fills_gpu, tiles_for
+from pallas_kernels.hopper.tiles import FP8_RUN, Problem, estimated_us, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
 Plan = tuple[Placed | None, DecodePlan | None, jax.Array | None]
-EARLY_START_BYTES = 10**8  # with an MLP weight this large, a layer outlasts the launches of its kernels
+EARLY_START_US = 10  # if its MLP's last matmul takes this long, a layer outlasts the launches of its kernels
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,9 @@ class Hopper:
     shared_block: ClassVar[int | None] = BLOCK
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
-        """Only a matmul that fills the GPU gains. Blocks that start early take the SMs that fall free first,
-        and a few blocks are slower there than spread out."""
         (width, depth), dtype = down_weight.shape, down_weight.dtype
-        large = width * depth * dtype.itemsize >= EARLY_START_BYTES
-        return large and fills_gpu(Problem(rows, (width,), depth, dtype=dtype.name), self.sms)
+        problem = Problem(rows, (width,), depth, dtype=dtype.name)
+        return estimated_us(problem, tiles_for(problem, self.sms), self.sms) >= EARLY_START_US
 
     def pack(self, weight: jax.Array) -> jax.Array:
         """Also for quantised rows, whose depth must match."""

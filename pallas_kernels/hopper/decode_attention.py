@@ -1,6 +1,7 @@
 """Paged attention for rows of one token: their segments are dealt out to the SMs, then folded in order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,13 +21,12 @@ from pallas_kernels.hopper.common import (
     compiler_params,
     deal,
     let_next_start,
-    load_as,
-    swizzled,
 )
 from pallas_kernels.hopper.decode_plan import DecodePlan
-from pallas_kernels.hopper.fold import FEW_ROWS, STATE_WIDTH, fold_parts
-from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.fold import FEW_ROWS, fold_parts
+from pallas_kernels.hopper.kv_ring import SLOTS, Ring, copy_if, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.hopper.stored_state import ACC_WIDTH, STATE_WIDTH, load_state, store_state, unpacked
 from pallas_kernels.spans import KeyRanges
 
 
@@ -38,14 +38,14 @@ def decode_attention(
     heads: Heads,
     sms: int,
     into: jax.Array | None = None,
-    shared: State | None = None,
+    shared: jax.Array | None = None,
 ) -> jax.Array:
     """`q` is `grouped`. The rows that do not decode keep what they hold in `into`.
 
     `shared` has the states from which the plan resumes.
     """
-    rows, in_place = len(plan.parts), into is not None and heads.dim == STATE_WIDTH
-    out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, STATE_WIDTH), q.dtype))
+    rows, in_place = len(plan.parts), into is not None and heads.dim == ACC_WIDTH
+    out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, ACC_WIDTH), q.dtype))
     states = _attend_parts(q, cache, page_table, plan.work, sms, rows, out_ref, shared)
     fold_parts(states, plan.parts, heads, out_ref, fewest=2)
     out = jax.freeze(out_ref)[:, :, : heads.dim]
@@ -61,9 +61,8 @@ def attend_ranges(
     state, used = jnp.arange(len(ranges.row)), (ranges.first <= ranges.last).sum()
     work = jnp.stack([*ranges, state, jnp.broadcast_to(used, state.shape)], axis=1)
     longest_first = work[jnp.argsort(ranges.first - ranges.last)]
-    acc, top, total = _attend_parts(q, cache, page_table, longest_first, sms, len(q))
-    fields = acc[..., : heads.dim], top[..., None], total[..., None]
-    return State(*(x[:, :, : heads.group].reshape(len(work), heads.query, -1) for x in fields))
+    states = _attend_parts(q, cache, page_table, longest_first, sms, len(q))[:, :, : heads.group]
+    return unpacked(states.reshape(len(work), heads.query, -1), heads.dim)
 
 
 def _attend_parts(
@@ -74,16 +73,19 @@ def _attend_parts(
     sms: int,
     rows: int,
     out_ref: Ref = None,
-    shared: State | None = None,
-) -> State:
-    """Each part's state. A part that has none writes its row's result to `out_ref`."""
+    shared: jax.Array | None = None,
+) -> jax.Array:
+    """Each part's stored state. A part that has none writes its row's result to `out_ref`."""
     _, kv_heads, height, dim = q.shape
     sms = min(sms, len(work) * kv_heads)
     # Smaller copies read less of a last page's unused end, but take longer to issue.
-    run = min(cache.shape[3], BLOCK if rows <= FEW_ROWS else 16)
+    many = rows > FEW_ROWS
+    run = min(cache.shape[3], 16 if many else BLOCK)
+    # The producer fetches the states that a part resumes, if shared memory has room for them.
+    landing = 2 * height if shared is not None and height == ROW_GROUP else 0
     # A group's heads, and the first of the tensor cores' rows that they take. Two warps share 16 heads.
     pieces = [(0, height, 0)]
-    if height == 2 * ROW_GROUP and not shared:
+    if height == 2 * ROW_GROUP and shared is None:
         pieces = [(0, ROW_GROUP, 0), (ROW_GROUP, ROW_GROUP, WGMMA_ROWS // 2)]
 
     def without_padding(x: jax.Array) -> jax.Array:
@@ -94,10 +96,17 @@ def _attend_parts(
     def decode_kernel(
         q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref, *refs: Any
     ) -> None:
-        shared_refs, state_refs, queries, keys, values, state_smem, out_smem = refs
+        shared_ref, states_ref, queries, keys, values, state_smem, out_smem, landed, taken = refs
         rings: list[Ring] = [queries, keys, values]
         sm = lax.axis_index("sm")
         let_next_start()
+
+        @pl.when(many and lax.axis_index("wg") == 0)
+        def clear_values() -> None:
+            for slot in range(SLOTS):
+                values.smem[slot] = plgpu.layout_cast(jnp.zeros((BLOCK, dim), q.dtype), softmax.WGMMA)
+            plgpu.commit_smem()
+
         await_inputs()
         # The count is read from this SM's first entry, so one memory access brings both.
         laps, item_at = deal(work_ref[lax.div(sm, kv_heads), 5] * kv_heads, sm, sms)
@@ -105,6 +114,26 @@ def _attend_parts(
         def read(lap: jax.Array) -> tuple[jax.Array, ...]:
             item = item_at(lap)
             return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
+
+        def resumed_places(lap: jax.Array) -> list[jax.Array]:
+            return [work_ref[lax.div(item_at(lap), kv_heads), column] for column in (6, 7)]
+
+        def resume(lap: jax.Array, head: jax.Array) -> list[State]:
+            """The fold of a part's earlier segments, and the state with which its first one begins."""
+            if shared is None:
+                return [softmax.fresh(dim), softmax.fresh(dim)]
+            if landing:
+                plgpu.barrier_wait(landed)
+            states = []
+            for i, place in enumerate(resumed_places(lap)):
+                source, first = (state_smem, i * height) if landing else (shared_ref.at[head], place)
+                load = partial(load_state, source.at[pl.ds(first, WGMMA_ROWS)], dim)
+                state = lax.cond(place < 0, lambda: softmax.fresh(dim), load)
+                states.append(state._replace(acc=without_padding(state.acc)))
+            if landing:
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(taken)
+            return states
 
         def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
             head, row, sequence, first, last, _target = read(lap)
@@ -114,34 +143,34 @@ def _attend_parts(
                 plgpu.copy_gmem_to_smem(
                     source, queries.smem.at[lap & 1, pl.ds(at, count)], queries.full.at[lap & 1]
                 )
+            if landing:
+                plgpu.barrier_wait(taken)
+                for i, place in enumerate(resumed_places(lap)):
+                    source = shared_ref.at[head, pl.ds(place, height)]
+                    copy_if(place >= 0, source, state_smem.at[pl.ds(i * height, height)], landed)
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
 
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
                 slot = (done + block - begin) & 1
-                fetch_block(cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot, run)
+                fetch_block(
+                    cache_ref,
+                    table_ref.at[sequence],
+                    head,
+                    block,
+                    last,
+                    [keys, values],
+                    slot,
+                    run,
+                    skips=many,
+                )
 
             return done + end - begin
 
         def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
             head, row, _, first, last, target = read(lap)
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
-
-            def resumed(column: int) -> State:
-                """The state that a column of the work names, if any."""
-                if not shared:
-                    return softmax.fresh(dim)
-                place = work_ref[lax.div(item_at(lap), kv_heads), column]
-
-                def load() -> State:
-                    acc, top, total = (ref.at[head, pl.ds(place, WGMMA_ROWS)] for ref in shared_refs)
-                    columns = (load_as(ref, softmax.COLUMN) for ref in (top, total))
-                    return State(load_as(acc.at[:, :dim], softmax.WGMMA), *columns)
-
-                state = lax.cond(place < 0, lambda: softmax.fresh(dim), load)
-                return state._replace(acc=without_padding(state.acc))
-
-            states = resumed(6), resumed(7)
+            states = resume(lap, head)
             plgpu.barrier_wait(queries.full.at[lap & 1])
 
             def slot_of(block: jax.Array) -> jax.Array:
@@ -192,14 +221,12 @@ def _attend_parts(
             plgpu.barrier_arrive(queries.free.at[lap & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-            def store_state() -> None:
-                for smem, value in zip(state_smem, state, strict=True):
-                    smem[...] = value
+            def store_own_state() -> None:
+                store_state(state_smem.at[landing:], state)
                 plgpu.commit_smem()
                 for first_head, count, at in pieces:
-                    acc, top, total = (ref.at[target, head, pl.ds(first_head, count)] for ref in state_refs)
-                    for smem, gmem in zip(state_smem, (acc.at[:, :dim], top, total), strict=True):
-                        plgpu.copy_smem_to_gmem(smem.at[pl.ds(at, count)], gmem)
+                    gmem = states_ref.at[target, head, pl.ds(first_head, count)]
+                    plgpu.copy_smem_to_gmem(state_smem.at[pl.ds(landing + at, count)], gmem)
 
             def store_result() -> None:
                 group = out_ref.shape[1] // kv_heads
@@ -211,34 +238,39 @@ def _attend_parts(
                     plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(at, real)], gmem)
 
             if out_ref is None:
-                store_state()
+                store_own_state()
             else:
-                lax.cond(target < 0, store_result, store_state)
+                lax.cond(target < 0, store_result, store_own_state)
             return done + end - begin
 
         def producer() -> None:
             lax.fori_loop(0, laps, produce, jnp.int32(0))
             for ring in rings:
                 ring.close()
+            if landing:
+                plgpu.barrier_wait(taken)
 
         def consumer() -> None:
             for ring in rings:
                 ring.open()
+            if landing:
+                plgpu.barrier_arrive(taken)
             lax.fori_loop(0, laps, consume, jnp.int32(0))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         lax.cond(lax.axis_index("wg") == 1, producer, consumer)
 
-    lead, column = (len(work), kv_heads, height), plgpu.SMEM((WGMMA_ROWS,), jnp.float32)
-    states = call_kernel(
+    return call_kernel(
         decode_kernel,
         (q, cache, page_table, work, out_ref, shared),
-        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead)],
+        jax.ShapeDtypeStruct((len(work), kv_heads, height, STATE_WIDTH), jnp.float32),
         [
             ring_type((WGMMA_ROWS, dim), q.dtype, copies=len(pieces), consumers=1),
             *kv_ring_types(cache, run, consumers=1),
-            (swizzled((WGMMA_ROWS, dim), jnp.float32), column, column),
+            plgpu.SMEM((landing + WGMMA_ROWS, STATE_WIDTH), jnp.float32),
             plgpu.SMEM((WGMMA_ROWS, dim), q.dtype),
+            plgpu.Barrier(num_arrivals=2),
+            plgpu.Barrier(),
         ],
         grid=(sms,),
         grid_names=("sm",),
@@ -247,4 +279,3 @@ def _attend_parts(
         name="decode",
         params=compiler_params(),
     )
-    return State(*states)

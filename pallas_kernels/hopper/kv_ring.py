@@ -51,13 +51,33 @@ def fetch_block(
     rings: list[Ring],
     slot: jax.Array,
     run: int,
+    skips: bool = False,
 ) -> None:
-    """Copies `run` keys at a time. Past position `last` it repeats the last run, whose values are finite."""
-    count, per_page = BLOCK // run, cache.shape[3] // run
-    runs = [jnp.minimum(block * count + i, lax.div(last, run)) for i in range(count)]
+    """Copies `run` keys at a time. Past position `last` it repeats the last run, whose values are finite.
+
+    If it `skips` those runs instead, the ring's values must have been cleared, and so be finite too.
+    """
+    count, per_page, last_run = BLOCK // run, cache.shape[3] // run, lax.div(last, run)
+    runs = [jnp.minimum(block * count + i, last_run) for i in range(count)]
     places = [(pages[lax.div(at, per_page)], pl.ds(lax.rem(at, per_page) * run, run)) for at in runs]
     for kind, ring in enumerate(rings):
         plgpu.barrier_wait(ring.free.at[slot])
         for i, (page, keys) in enumerate(places):
-            target = ring.smem.at[slot, pl.ds(i * run, run)]
-            plgpu.copy_gmem_to_smem(cache.at[page, kind, head, keys], target, ring.full.at[slot])
+            copy = (
+                cache.at[page, kind, head, keys],
+                ring.smem.at[slot, pl.ds(i * run, run)],
+                ring.full.at[slot],
+            )
+            if skips and i:
+                copy_if(block * count + i <= last_run, *copy)
+            else:
+                plgpu.copy_gmem_to_smem(*copy)
+
+
+def copy_if(wanted: jax.Array, source: Ref, target: Ref, barrier: Ref) -> None:
+    """The barrier gets its arrival either way."""
+    lax.cond(
+        wanted,
+        lambda: plgpu.copy_gmem_to_smem(source, target, barrier),
+        lambda: plgpu.barrier_arrive(barrier),
+    )

@@ -35,10 +35,6 @@ from pallas_kernels.quantize import Quantized, Rows
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
 
 
-def _early(stages: int, steps: int) -> int:
-    return min(stages, steps)
-
-
 def matmul(
     x: Rows,
     projections: Sequence[Projection],
@@ -72,7 +68,8 @@ def matmul(
     band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
 
     skips_padding = rows >= SKIP_PADDING_FROM
-    early_steps = 0 if skips_padding else _early(stages, steps)  # their weights do not wait for the inputs
+    # These steps' weights do not wait for the inputs. More of them would hold up the first inputs.
+    early_steps = 0 if skips_padding else min(stages, -(-steps // 4))
     # A block that moves registers holds all of its SM's, and so keeps the next kernel out.
     moves_registers = tiles.consumers == 2 and (share * tiles.n > WGMMA_ROWS * 128 or dtype.itemsize == 1)
 

@@ -19,7 +19,7 @@ from pallas_kernels.hopper.common import (
     compiler_params,
     let_next_start,
 )
-from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, to_8_bits
+from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, static_scale, to_8_bits
 
 
 def _windows(width: int) -> list[Any]:
@@ -71,6 +71,7 @@ def _store_quantized(
         scale, zero = scale_and_zero(wide, quantizer)
     else:
         scale, zero = jax.tree.map(lambda ref: ref[0], static_refs)
+        scale = static_scale(scale, wide)
     out.scale[row] = scale
     if zero is not None:
         out.zero[row] = zero

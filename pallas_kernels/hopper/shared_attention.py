@@ -23,10 +23,11 @@ from pallas_kernels.hopper.common import (
     swizzled,
 )
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair, States
-from pallas_kernels.hopper.fold import STATE_WIDTH, fold_shared
+from pallas_kernels.hopper.fold import fold_shared
 from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedPlan, SharedSizes
+from pallas_kernels.hopper.stored_state import STATE_WIDTH, store_state
 from pallas_kernels.spans import Spans
 
 
@@ -53,12 +54,12 @@ def place_shared(numbers: jax.Array, spans: Spans, sizes: SharedSizes) -> Placed
     return Placed(sizes, plan, sequences, lowest, lowest.max(1))
 
 
-def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed: Placed) -> State:
-    """The states that the plan's `resume` names, as `[kv_heads, states, ...]`. `q` is `grouped`."""
+def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed: Placed) -> jax.Array:
+    """The states that the plan's `resume` names, as `[kv_heads, states, STATE_WIDTH]`. `q` is `grouped`."""
     plan, sizes, heads, page_size = placed.plan, placed.sizes, placed.sizes.heads, cache.shape[3]
 
     def shared_kernel(
-        q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_refs: Any, state_refs: State, *scratch: Any
+        q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_refs: Any, states_ref: Ref, *scratch: Any
     ) -> None:
         lanes_ref, items_ref, members_ref, sequences_ref, lowest_ref, latest_ref = work_refs
         gathered, arrived, queries, keys, values, turn = scratch
@@ -104,8 +105,7 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
                 @pl.when((slab >= item.slab) & (wg * sizes.share < item.members))
                 def _() -> None:
                     at = pl.ds(slab * SLAB_ROWS + wg * WGMMA_ROWS, WGMMA_ROWS)
-                    state_refs.acc[head, at, : heads.dim] = folded.acc
-                    state_refs.top[head, at], state_refs.total[head, at] = folded.top, folded.total
+                    store_state(states_ref.at[head, at], folded)
 
                 return lax.cond(slab < item.slab, lambda: folded, lambda: softmax.fresh(heads.dim))
 
@@ -134,7 +134,7 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
 
         pair.run(lambda: lax.fori_loop(*own_items, produce, jnp.int32(0)), consumer)
 
-    lead, tile = (heads.kv, sizes.state_count), (CONSUMERS, WGMMA_ROWS, heads.dim)
+    tile = CONSUMERS, WGMMA_ROWS, heads.dim
     states = call_kernel(
         shared_kernel,
         (
@@ -143,7 +143,7 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
             page_table,
             (plan.lanes, plan.items, plan.members, placed.sequences, placed.lowest, placed.latest),
         ),
-        State(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*lead, STATE_WIDTH), lead, lead))),
+        jax.ShapeDtypeStruct((heads.kv, sizes.state_count, STATE_WIDTH), jnp.float32),
         [
             plgpu.SMEM(tile, q.dtype),
             plgpu.Barrier(num_arrivals=sizes.share, num_barriers=CONSUMERS),

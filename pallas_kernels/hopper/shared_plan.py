@@ -18,7 +18,7 @@ from pallas_kernels.hopper.common import WGMMA_ROWS
 from pallas_kernels.hopper.consumer_pair import CONSUMERS
 
 SLAB_ROWS = CONSUMERS * WGMMA_ROWS  # states in a slab, for each KV head
-MOST_SLABS = 4096  # of all KV heads together, which makes 256 MiB
+MOST_SLABS = 4096  # of all KV heads together, which makes 285 MB
 ITEM_COST = 256  # starting an item takes as long as this many keys
 
 

@@ -96,21 +96,23 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
 
 
 def estimated_us(problem: Problem, tiles: Tiles, sms: int) -> float:
-    """Fitted to an H100's times. Each step along K takes as long as the slowest of four things."""
-    row_tiles, k_bytes = -(-problem.rows // tiles.m), tiles.k * problem.itemsize
+    """Fitted to an H100's times. Each step along K takes about as long as the slowest of four things."""
+    height, k_bytes = min(problem.rows, tiles.m), tiles.k * problem.itemsize
+    row_tiles, products = -(-problem.rows // tiles.m), tiles.consumers * tiles.share // WGMMA_ROWS
     widths = [sum(problem.widths)] if problem.gated else problem.widths
-    products = tiles.consumers * tiles.share // WGMMA_ROWS
-    multiplying = k_bytes * products * max(tiles.n, 82) * 0.889e-5
-    waiting = 1.23 / (tiles.stages - 1)
+    issuing = 0.164
+    multiplying = 8e-6 * k_bytes * products * (max(tiles.n, 73) + 16)
+    waiting = 1.25 / (tiles.stages - 1)  # memory's latency, over the steps in flight
+    # Short runs of a weight's rows read slower, and inputs come from L2.
+    bytes_read = tiles.n * (k_bytes + 9.4) / row_tiles + 0.026 * height * k_bytes
 
     def wave(blocks: int) -> float:
-        reading = blocks / row_tiles * tiles.n * (k_bytes + 8.5) / 3.1e6
-        step = sum(time**8 for time in (0.16, multiplying, waiting, reading)) ** (1 / 8)
-        return problem.depth // tiles.k * step + products * tiles.n * 6.7e-3
+        times = issuing, multiplying, waiting, blocks * bytes_read / 3.1e6
+        step = sum(time**8.5 for time in times) ** (1 / 8.5)
+        return problem.depth // tiles.k * step + 0.0095 * products * tiles.n  # and the epilogue
 
     waves, rest = divmod(row_tiles * sum(-(-width // tiles.n) for width in widths), sms)
-    start = 2.7 + 0.26 * min(tiles.stages, problem.depth // tiles.k) * multiplying
-    return start + waves * wave(sms) + (wave(rest) if rest else 0)
+    return 2.24 + waves * wave(sms) + (wave(rest) if rest else 0)
 
 
 @cache
@@ -119,19 +121,18 @@ def _table() -> dict[str, list[int]]:
 
 
 def estimated_best(problem: Problem, sms: int) -> Tiles:
-    """Clusters, and blocks that share an SM, gain little and can lose much, so only the table has them."""
-    plain = (t for t in candidates(problem) if t.cluster_m == t.cluster_n == t.resident == 1 and t.stages > 3)
-    return min(plain, key=lambda tiles: estimated_us(problem, tiles, sms))
+    """Clusters, shared SMs, long steps and short rings gain little and can lose much: only the table has them."""
+    safe = (
+        tiles
+        for tiles in candidates(problem)
+        if tiles.cluster_m == tiles.cluster_n == tiles.resident == 1
+        and tiles.k * problem.itemsize <= 256
+        and tiles.stages > 3
+    )
+    return min(safe, key=lambda tiles: estimated_us(problem, tiles, sms))
 
 
 @cache
 def tiles_for(problem: Problem, sms: int) -> Tiles:
     entry = _table().get(problem.name)
     return Tiles(*entry) if entry else estimated_best(problem, sms)
-
-
-def fills_gpu(problem: Problem, sms: int) -> bool:
-    """Whether nearly every SM has work, in a block that is meant to have the SM to itself."""
-    tiles = tiles_for(problem, sms)
-    blocks = -(-problem.rows // tiles.m) * sum(problem.widths) // tiles.n
-    return tiles.resident == 1 and blocks >= 0.95 * sms

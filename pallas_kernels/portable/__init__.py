@@ -19,7 +19,7 @@ from pallas_kernels.backend import Heads, Projected, Projection, SharedRun, Shar
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
-from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, to_8_bits
+from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, static_scale, to_8_bits
 from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
 Plan = tuple[QueryTiles | None, QueryTiles | None]  # tiles of one token, and tiles of several
@@ -50,6 +50,7 @@ class Portable:
             scale, zero = jax.tree.map(
                 lambda value: jnp.tile(value, len(x)), (quantizer.scale, quantizer.zero)
             )
+            scale = static_scale(scale, [wide], axis=1)
         values = to_8_bits(wide, scale[:, None], None if zero is None else zero[:, None], quantizer.dtype)
         return Quantized(values, scale, zero)
 

@@ -57,7 +57,9 @@ def test_reads_it_as_transformers_does(name):
     assert round(sum(map(math.prod, config.tensor_shapes().values())) / 1e9, 1) == MODELS[name][-1]
 
 
-@pytest.mark.parametrize("name", ["llama-3.2-1b", "mistral-7b", "qwen2.5-7b", "qwen3-8b"])
+@pytest.mark.parametrize(
+    "name", ["llama-3.2-1b", "llama-3.2-3b", "mistral-7b", "qwen2.5-7b", "qwen2.5-14b", "qwen3-8b"]
+)
 def test_the_shapes_for_dummy_runs_are_the_real_ones(name):
     folder = Path(__file__).parents[2] / "scripts" / "shapes" / name
     assert open_checkpoint(folder).config == ModelConfig.from_hf(settings_of(name))

@@ -183,13 +183,12 @@ def test_a_tile_that_is_moved_back_adds_each_column_once():
         assert same_bits(jit(bound_matmul(problem, tiles, sms))(x, layers, live, onto=onto), expected), tiles
 
 
-def test_only_large_layers_that_fill_the_gpu_start_early():
+def test_only_layers_that_outlast_their_launches_start_early():
     def starts_early(rows, *shape, dtype=jnp.bfloat16):
         return Hopper(132).starts_early(rows, shaped(*shape, dtype=dtype))
 
-    assert [rows for rows in (8, 64, 128, 192, 256, 8192) if not starts_early(rows, 4096, 14336)] == [192]
-    assert not starts_early(8, 4096, 14336, dtype=jnp.int8)
-    assert not starts_early(8192, 576, 1536)
+    assert starts_early(8, 2048, 6144) and starts_early(8, 4096, 14336, dtype=jnp.int8)
+    assert [rows for rows in (8, 64, 256, 8192) if starts_early(rows, 1024, 3072)] == [8192]
 
 
 @pytest.mark.hopper

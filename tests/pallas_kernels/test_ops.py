@@ -115,6 +115,14 @@ def test_quantize(setting, quantizer):
     assert relative_error(reference.dequantize(ours), reference.dequantize(exact)) < 5e-3
 
 
+def test_quantising_does_not_hide_a_value_that_is_not_finite(setting, quantizer):
+    backend, dtype = setting
+    x = normal(0, 64, 576, dtype=dtype)
+    x[[3, 20, 41], [575, 0, 200]] = np.nan, -np.inf, np.inf
+    scales = jit(lambda x: backend.quantize(x, quantizer, jnp.int32(64)).scale)(x)
+    assert np.flatnonzero(~np.isfinite(scales)).tolist() == [3, 20, 41]
+
+
 @pytest.mark.parametrize("gated", [False, True])
 def test_8_bit_matmuls(setting, quantizer, gated):
     backend, dtype = setting

@@ -14,6 +14,7 @@ from pallas_kernels.hopper.decode_plan import plan_decode
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.shared_attention import attend_shared, place_shared
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedReads, SharedSizes
+from pallas_kernels.hopper.stored_state import unpacked
 from pallas_kernels.sharing import PageTables, shared_runs
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import jit, kernels_lowered, normal, same_bits, shaped
@@ -30,7 +31,7 @@ def planned(pages, positions, page_size, sizes):
 
 
 def test_nested_prefixes_are_cut_at_segments_and_end_at_blocks():
-    prefixes = [(700, [0, 1, 2, 3, 4, 5]), (900, [0, 1]), (2100, [2, 3]), (127, [6, 7])]
+    prefixes = [(700, [0, 1, 2, 3, 4, 5]), (900, [0, 1]), (2100, [2, 3]), (255, [6, 7])]
     lengths = [950, 950, 2200, 2100, 700, 710, 300, 300]
     assert shared_runs(PageTables(tree_of(prefixes, lengths, 16), lengths, 16), BLOCK) == [
         SharedRun([0, 1, 2, 3, 4, 5], 0, 512),
@@ -134,7 +135,7 @@ def final_states(heads, sms, q, cache, table, spans, numbers):
         shared, resume = attend_shared(q, cache, table, placed), placed.plan.resume
     work = plan_decode(spans, rows, length, heads, sms, spare=0, resume=resume).work
     states = _attend_parts(q, cache, table, work.at[:, 4].set(work[:, 0]), sms, rows, None, shared)
-    return states.acc[:, :, : heads.group, : heads.dim], *(x[:, :, : heads.group] for x in states[1:])
+    return unpacked(states[:, :, : heads.group], heads.dim)
 
 
 HEADS = [Heads(32, 8, 128), Heads(14, 2, 128, window=700), Heads(2, 2, 64), Heads(12, 1, 64, window=37)]
