@@ -51,7 +51,7 @@ class SharedPrefixes:
         ]
 
     def variant_for(self, step: Step, bucket: Bucket) -> Variant:
-        """Rows that ride in a prefill step always get the kernels for sharing, which saves a third variant."""
+        """Rows that ride in a prefill step always get the kernels for sharing, to save a third variant."""
         if step.admitted:  # a running request only adds pages, so nothing else changes who shares them
             self._plan = _Plan([], 0, 0)
         if not step.decodes:

@@ -83,7 +83,7 @@ def matmul(
         """
         if not ragged:
             return tile * out_n, 0
-        wanted, end = tile * out_n, starts[1]
+        wanted, end = tile * out_n, jnp.int32(starts[1])
         for first_tile, (start, stop) in zip(first_tiles[1:], itertools.pairwise(starts[1:]), strict=False):
             wanted = jnp.where(tile >= first_tile, start + (tile - first_tile) * out_n, wanted)
             end = jnp.where(tile >= first_tile, stop, end)

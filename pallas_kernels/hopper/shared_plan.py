@@ -75,11 +75,14 @@ class SharedSizes:
     @cached_property
     def shapes(self) -> SharedPlan:
         pack = CONSUMERS * self.share
-        items, by_row = (
-            [(self.items, len(Item._fields)), (self.items, pack)],
-            [(self.rows, 2), (self.rows, 3)],
+        return SharedPlan(
+            lanes=(self.lanes + 1,),
+            items=(self.items, len(Item._fields)),
+            members=(self.items, pack),
+            states=(self.slabs * pack,),
+            parts=(self.rows, 2),
+            resume=(self.rows, 3),
         )
-        return SharedPlan((self.lanes + 1,), *items, (self.slabs * pack,), *by_row)
 
     def unpack(self, numbers: Any) -> SharedPlan:
         """Views of a flat array, on the host or on the device."""

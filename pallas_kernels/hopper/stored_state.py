@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import State
@@ -11,23 +10,23 @@ from pallas_kernels.hopper.online_softmax import WGMMA, per_row
 
 ACC_WIDTH = THREADS  # one value for each thread of a folding block
 TOP, TOTAL = ACC_WIDTH, ACC_WIDTH + 1
-_TAIL = pl.ds(TOP, 8)  # the fewest columns that the tensor cores' layout takes
-STATE_WIDTH = ACC_WIDTH + _TAIL.size
+_TAIL = 8  # the fewest columns that the tensor cores' layout takes
+STATE_WIDTH = ACC_WIDTH + _TAIL
 
 
 def _tail_column() -> jax.Array:
-    return TOP + plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, _TAIL.size), 1, layout=WGMMA)
+    return TOP + plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, _TAIL), 1, layout=WGMMA)
 
 
 def store_state(ref: Ref, state: State) -> None:
     """Into 64 rows."""
     column = _tail_column()
     ref[:, : state.acc.shape[1]] = state.acc
-    ref[:, _TAIL] = jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
+    ref[:, TOP:] = jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
 
 
 def load_state(ref: Ref, dim: int) -> State:
-    tail, column = load_as(ref.at[:, _TAIL], WGMMA), _tail_column()
+    tail, column = load_as(ref.at[:, TOP:], WGMMA), _tail_column()
     top, total = (jnp.where(column == wanted, tail, 0.0).sum(axis=1) for wanted in (TOP, TOTAL))
     return State(load_as(ref.at[:, :dim], WGMMA), top, total)
 

@@ -121,7 +121,7 @@ def _table() -> dict[str, list[int]]:
 
 
 def estimated_best(problem: Problem, sms: int) -> Tiles:
-    """Clusters, shared SMs, long steps and short rings gain little and can lose much: only the table has them."""
+    """Clusters, shared SMs, long steps and short rings can lose much, so only the table has them."""
     safe = (
         tiles
         for tiles in candidates(problem)
