@@ -42,7 +42,7 @@ class EngineOptions:
     num_gpu_blocks_override: int | None = _option(int, None, "pages in the KV pool, on any device", low=1)
     gpu_memory_utilization: float = _option(float, 0.92, "this engine's share of the GPU's memory")
     enable_prefix_caching: bool = _option(bool, True, "reuse the KV of prefixes seen before")
-    disable_cascade_attn: bool = _option(bool, False, "read a shared prefix once for each request")
+    disable_cascade_attn: bool = _option(bool, False, "read a shared prefix again for each request")
     max_logprobs: int = _option(int, 20, "the most logprobs a request may ask for", low=0, unlimited=True)
     logprobs_mode: str = _option(
         str,
@@ -75,8 +75,8 @@ def _read(name: str, value: Any, rules: Mapping[str, Any]) -> Any:
         # NumPy's, JAX's and PyTorch's dtype objects all print their name.
         value = getattr(value, "__name__", str(value)).removeprefix("torch.")
         value = {"float": "float32"}.get(value, value)
-    if name in NO_OPS:  # a switch of ours that takes any value too
-        value = str(value).lower() not in ("false", "0", "")
+    if name in NO_OPS:  # it changes no result, so it takes any value, as vLLM's other such options do
+        value = str(value).lower() in ("true", "1", "yes", "on")
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if rules["kind"] is not str:

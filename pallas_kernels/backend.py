@@ -87,7 +87,7 @@ class SharedWork(Protocol):
 class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
-    shared_block: ClassVar[int | None]  # rows can share reads of whole blocks of this many keys
+    shared_block: ClassVar[int]  # rows can share reads of whole blocks of this many keys, unless it is 0
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         """Whether layers with such an MLP should be compiled with `early_start`. It changes no bit."""

@@ -61,6 +61,9 @@ def shared_runs(tables: PageTables, block: int) -> list[SharedRun]:
             else:
                 deeper += [SharedRun(group, end, reach) for group in groups]
             taken = {row for group in groups for row in group}
-            left = [row for row in left if row not in taken]
-        runs += [SharedRun(rows, first, own_end)] * (own_end > first) + deeper
+            if len(left := [row for row in left if row not in taken]) < 2:
+                break
+        if own_end > first:
+            runs.append(SharedRun(rows, first, own_end))
+        runs += deeper
     return runs

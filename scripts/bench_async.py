@@ -7,6 +7,7 @@ import random
 import sys
 import time
 
+from standard import add_shape_flag
 from workloads import benchmark_llm, prompt
 
 from jaxinfer import LLM, AsyncLLM, SamplingParams
@@ -67,12 +68,13 @@ async def streamed(engine: AsyncLLM, requests: Requests) -> tuple[Answers, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="default: Llama-3.1-8B's shape, with random weights")
+    parser.add_argument("--model", help="a real model, in place of a shape")
+    add_shape_flag(parser)
     parser.add_argument("--clients", type=int, default=256)
     parser.add_argument("--lengths", type=int, nargs=2, default=(100, 1024), help="of prompts and outputs")
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     args = parser.parse_args()
-    llm = benchmark_llm(args.model, **args.options)
+    llm = benchmark_llm(args.model, args.shape, **args.options)
     llm.warm_up()  # the workload passes through most buckets, and this compiles them side by side
     requests = mixed(args.clients, args.lengths[0], args.lengths[1], len(llm.get_tokenizer()))
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import jax
 import numpy as np
-from standard import DEFAULT_SHAPE, SHAPES
+from standard import SHAPES, add_shape_flag
 from workloads import prompt, seconds
 
 from jaxinfer import LLM
@@ -28,12 +28,16 @@ def send_to_device(kv: np.ndarray, threads: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default=SHAPES[DEFAULT_SHAPE], help="a folder with a config.json; the weights are random"
-    )
+    parser.add_argument("--model", help="a folder with a config.json, in place of a shape")
+    add_shape_flag(parser)
     parser.add_argument("--tokens", type=int, default=32768)
     args = parser.parse_args()
-    llm = LLM(args.model, load_format="dummy", skip_tokenizer_init=True, max_model_len=args.tokens + 1)
+    llm = LLM(
+        args.model or SHAPES[args.shape],
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_model_len=args.tokens + 1,
+    )
     core, tokens = llm._core, prompt(args.tokens)
 
     def best(name: str, work: Callable[[], object], runs: int = 3) -> float:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from standard import add_shape_flag
 from workloads import benchmark_llm
 
 from jaxinfer import LLM, SamplingParams
@@ -195,7 +196,8 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     choices = [f"{drafter}:{part}" for drafter in DRAFTERS for part in PARTS]
     add("--parts", nargs="+", choices=choices, default=DEFAULT_PARTS, help="default: %(default)s")
-    add("--model", help="default: Llama-3.1-8B's shape, with random weights")
+    add("--model", help="a real model, in place of a shape")
+    add_shape_flag(parser)
     add("--drafters", type=json.loads, default=DRAFTERS, help="JSON: the speculative_config of each name")
     add("--options", type=json.loads, default={}, help="JSON: options for every engine")
     add("--repeats", type=int, default=9, help="a lone request's figure is the median of this many")
@@ -214,7 +216,9 @@ def main() -> None:
     sizes |= {"max_num_seqs": AT_ONCE, "max_num_batched_tokens": max(args.chunks)}
     for name in dict.fromkeys(part.split(":")[0] for part in args.parts):
         config = args.drafters[name] | {"method": name, "adaptive": False}
-        bench = Bench(benchmark_llm(args.model, **sizes | args.options, speculative_config=config), args)
+        bench = Bench(
+            benchmark_llm(args.model, args.shape, **sizes | args.options, speculative_config=config), args
+        )
         for part in (part for part in PARTS if f"{name}:{part}" in args.parts):
             for line in bench.compare(part):
                 elapsed = round(time.perf_counter() - start)

@@ -97,11 +97,17 @@ def sharing(engine: Engine, *sizes: int, length: int) -> dict[str, float]:
     return {"output_tokens_per_s": sum(lengths) / seconds(engine, prompts, lengths, temperature=1.0)}
 
 
+def long_extends(engine: Engine) -> dict[str, float]:
+    prompts = with_cached_prefixes(engine, groups=1, size=4, shared=16384, own=16384)
+    return {"requests_per_s": 4 / seconds(engine, prompts, [50] * 4)}
+
+
 WORKLOADS: dict[str, Callable[[Engine, int], dict[str, float]]] = {
     **{f"{n}x{context}": partial(prefill_and_decode, batch=n, context=context) for n, context in BATCHES},
     "mixed": lambda engine, _: mixed(engine),
     "rollouts": lambda engine, _: sharing(engine, *ROLLOUTS, length=256),
     "agents": lambda engine, _: sharing(engine, *AGENTS, length=128),
+    "extends": lambda engine, _: long_extends(engine),
 }
 
 

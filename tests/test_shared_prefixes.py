@@ -46,7 +46,7 @@ class SharingDevice(FakeDevice):
             SimpleNamespace(limits=limits, table_length=2048, span_capacity=lambda _: 64),
             SimpleNamespace(upload=lambda x: x),
         )
-        self.prefixes = SharedPrefixes(programs, model, layout, stats, 128)
+        self.prefixes = SharedPrefixes(programs, model, layout, stats)
         self.sizes, self.riding = SharedSizes(64, self.prefixes._heads[0], 2048, 132), 0
 
     def launch(self, step):

@@ -77,7 +77,12 @@ class Request:
             has_text = self.params.include_stop_str_in_output
         elif len(self.token_ids) == self.max_length:
             self.finish_reason, self.stop_reason = "length", KV_POOL if self.limited_by_pool else None
-        if has_text and self.detokenizer and (stop := self.detokenizer.add(token_id)):
+        if (
+            has_text
+            and self.detokenizer
+            and (stop := self.detokenizer.add(token_id))
+            and self.finish_reason != "stop"
+        ):
             self.finish_reason, self.stop_reason = "stop", stop
 
     def add_score(self, value: float, greedy_token: int) -> None:

@@ -85,9 +85,7 @@ def assemble(
         costs = _costs(model, draft_config, layout, on_cpu) if spec.adaptive else None
         rows, requests = layout.decode_buckets[-1], layout.draft_buckets[-1]
         speculation = Speculation(drafts, rows, requests, costs, lags=isinstance(drafter, DraftModel))
-    prefixes = None
-    if backend.shared_block and layout.limits.ranks == 1 and not options.disable_cascade_attn:
-        prefixes = SharedPrefixes(programs, model, layout, stats, backend.shared_block)
+    prefixes = SharedPrefixes(programs, model, layout, stats) if layout.shares_prefixes else None
     return Assembly(
         Runner(programs, model, drafter, sampler, layout, prefixes, stats), layout, mesh, speculation
     )

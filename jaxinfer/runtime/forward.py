@@ -96,7 +96,7 @@ class Forward:
     ) -> tuple[list[jax.Array], jax.Array, jax.Array, list[jax.Array]]:
         """Returns the caches, the hidden states, the last layer's attention, and the tapped layers' inputs.
 
-        The last layer is completed for `last_live` rows. None of them leaves that to `finish_few`.
+        The last layer is completed for `last_live` rows. If that is 0, `finish_few` completes it.
         """
         updated, entering = [], []
         lives = [*[context.live] * (len(kinds) - 1), last_live]

@@ -37,6 +37,7 @@ class Layout:
     max_length: int
     length_set_by_pool: bool
     max_logprobs: int
+    shares_prefixes: bool  # whether rows read a common prefix together
     decode_buckets: tuple[int, ...]
     prefill_buckets: tuple[int, ...]
     sample_buckets: tuple[int, ...]
@@ -134,13 +135,14 @@ def plan_layout(
     sample_buckets = _ladder(smallest, sampled_rows, between if sampled_rows == MAX_SAMPLED_ROWS else ())
     scored_rows = sample_buckets[-1] if on_cpu else min(MAX_SCORED_ROWS, prefill_buckets[-1])
 
+    shares_prefixes = bool(backend.shared_block) and ranks == 1 and not options.disable_cascade_attn
     weights = weight_bytes(config, dtype) // shards + weight_bytes(drafter, dtype)
     activation_bytes = dtype.itemsize if backend.name == "hopper" else 8
     working_bytes = (
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
         + max(2 * scored_rows, 6 * sample_buckets[-1]) * config.vocab_size * 4
         + (2 * seats + 64 + config.head_dim) * length * 4
-        + 2**28 * (2 if backend.shared_block else 1)  # a margin, and the states of shared prefixes
+        + 2**28 * (2 if shares_prefixes else 1)  # a margin, and the states of shared prefixes
     )
     page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size
     if drafter:  # its states, and those that it taps
@@ -200,6 +202,7 @@ def plan_layout(
         max_length=min(length, capacity),
         length_set_by_pool=capacity < length,
         max_logprobs=config.vocab_size if options.max_logprobs == -1 else options.max_logprobs,
+        shares_prefixes=shares_prefixes,
         decode_buckets=decode_buckets,
         prefill_buckets=prefill_buckets,
         sample_buckets=sample_buckets,

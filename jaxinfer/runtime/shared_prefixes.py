@@ -32,8 +32,8 @@ class _Plan(NamedTuple):
 
 
 class SharedPrefixes:
-    def __init__(self, programs: Programs, model: Decoder, layout: Layout, stats: Stats, block: int) -> None:
-        self._programs, self._layout, self._stats, self._block = programs, layout, stats, block
+    def __init__(self, programs: Programs, model: Decoder, layout: Layout, stats: Stats) -> None:
+        self._programs, self._layout, self._stats = programs, layout, stats
         self._backend = model.build.backend
         windows = {layer.window for layer in model.config.layers}
         self._heads = [
@@ -83,7 +83,7 @@ class SharedPrefixes:
     def _make_plan(self, requests: list[Request], settled: list[int], rows: int) -> _Plan:
         plan = _Plan(requests, rows, self._stats.steps)
         tables = PageTables([request.pages for request in requests], settled, self._layout.limits.page_size)
-        if runs := shared_runs(tables, self._block):
+        if runs := shared_runs(tables, self._backend.shared_block):
             work = self._work(runs, settled, rows)
             if (saved := work[0].keys_saved(_lowest(settled, self._heads[0].window))) >= LEAST_SAVED_KEYS:
                 return plan._replace(work=work[0], saved=saved, on_device=self._upload(work))

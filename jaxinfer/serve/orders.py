@@ -76,12 +76,17 @@ class Order:
         return choices * (about_prompt + echo) + tokens * for_each_token
 
     def most_entries(self) -> int:
-        """An output that has no max_tokens, and may stop, seldom takes all its room: it counts as little."""
+        """An output that has no max_tokens, and may stop, seldom takes all its room: it counts as little.
+
+        A stream's tokens leave as they are made, and do not count.
+        """
         params, count = self.params, 0
         for place, job in enumerate(self.jobs):
             room = job.samples[0].max_length - job.samples[0].prompt_length
             tokens = room if params.max_tokens or params.ignore_eos else min(room, params.min_tokens)
-            count += self.entries(place, params.n, 0 if self.prompt_only else params.n * tokens)
+            count += self.entries(
+                place, params.n, 0 if self.prompt_only or self.body.stream else params.n * tokens
+            )
         return count
 
 

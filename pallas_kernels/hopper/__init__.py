@@ -35,7 +35,7 @@ class Hopper:
 
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
-    shared_block: ClassVar[int | None] = BLOCK
+    shared_block: ClassVar[int] = BLOCK
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         (width, depth), dtype = down_weight.shape, down_weight.dtype

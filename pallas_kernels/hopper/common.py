@@ -20,7 +20,11 @@ ROW_GROUP = 8  # swizzled copies start at, and move, whole groups of rows
 
 
 def let_next_start() -> None:
-    """Once all blocks have called this, the next kernel may start, and fetch its weights while we work."""
+    """Once all blocks have called this, the next kernel may start, and fetch its weights while we work.
+
+    Its blocks then take the SMs in the order in which ours end. A tall matmul can be a third slower so, most
+    likely because the blocks that read the same tile at the same time are no longer neighbours.
+    """
     plgpu.griddepcontrol_launch_dependents()
 
 

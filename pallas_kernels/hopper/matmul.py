@@ -33,6 +33,7 @@ from pallas_kernels.hopper.tiles import FP8_RUN, Tiles
 from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
+SCATTERED_ROWS = 128  # beyond this many, the next matmul loses more than it gains: see `let_next_start`
 
 
 def matmul(
@@ -97,7 +98,8 @@ def matmul(
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
         live_tiles: Any = jnp.int32(row_tiles)
-        let_next_start()
+        if not (gated and rows > SCATTERED_ROWS):
+            let_next_start()
         if skips_padding:
             await_inputs()
             live_tiles = lax.div(live_ref[0] + (rows // row_tiles - 1), rows // row_tiles)

@@ -46,8 +46,9 @@ def _by_row(
 
     def row_kernel(in_refs: Sequence[Ref], live_ref: Ref, out_refs: Sequence[Ref]) -> None:
         row = lax.axis_index("row")
-        let_next_start()
-        if rows >= SKIP_PADDING_FROM:
+        if rows < SKIP_PADDING_FROM:
+            let_next_start()
+        else:
             await_inputs()
         pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 

@@ -115,70 +115,72 @@ def _stored(pack: Pack) -> range:
     return range(max(first, pack.end // SEGMENT - 1) if pack.leads else first, -(-pack.end // SEGMENT))
 
 
-def _affordable(packs: Iterator[Pack], slabs: int, items: int) -> list[Pack]:
-    """Parents come first, so what is left out is the end of some rows' runs, which they then read apart."""
-    kept: list[Pack] = []
-    for pack in packs:
-        slabs -= len(_stored(pack))
-        if slabs < 0 or len(kept) == items:
-            break
-        kept.append(pack)
-    return kept
-
-
-def _deal(packs: list[Pack], sizes: SharedSizes) -> Iterator[tuple[int, Pack]]:
-    """Cuts the packs where a lane is full, while slabs and items last. Yields each piece with its lane."""
-    slabs, items = sizes.slabs - sum(len(_stored(pack)) for pack in packs), sizes.items - len(packs)
-    load = sum(pack.end - pack.first + ITEM_COST for pack in packs) / sizes.lanes
-    done = 0
-    for pack in packs:
+def _deal(packs: list[Pack], lanes: int) -> Iterator[tuple[int, Pack]]:
+    """Cuts the packs where a lane is full. Yields each piece with its lane."""
+    load, done = sum(pack.end - pack.first + ITEM_COST for pack in packs) / lanes, 0
+    for rows, first, end, leads in packs:
         done += ITEM_COST
-        while True:
+        while first < end:
             # A segment belongs to the lane in which its middle lies.
-            lane = min(int((done + min(SEGMENT, pack.end - pack.first) / 2) / load), sizes.lanes - 1)
-            cut = pack.first + SEGMENT * max(1, round(((lane + 1) * load - done) / SEGMENT))
-            head, rest = pack._replace(end=cut), pack._replace(first=cut, leads=False)
-            more = len(_stored(head)) + len(_stored(rest)) - len(_stored(pack))
-            if cut >= pack.end or more > slabs or not items:
-                break
-            yield lane, head
-            slabs, items, done, pack = slabs - more, items - 1, done + cut - pack.first, rest
-        yield lane, pack
-        done += pack.end - pack.first
+            lane = min(int((done + min(SEGMENT, end - first) / 2) / load), lanes - 1)
+            cut = min(end, first + SEGMENT * max(1, round(((lane + 1) * load - done) / SEGMENT)))
+            yield lane, Pack(rows, first, cut, leads)
+            done, first, leads = done + cut - first, cut, False
+
+
+def _deal_what_fits(packs: list[Pack], sizes: SharedSizes) -> list[tuple[int, Pack]]:
+    """If slabs or items run out, sharing ends sooner, and the rows read the rest apart."""
+    while True:
+        pieces = list(_deal(packs, sizes.lanes))
+        if len(pieces) <= sizes.items and sum(len(_stored(pack)) for _, pack in pieces) <= sizes.slabs:
+            return pieces
+        end = max(pack.end for pack in packs) * 7 // 8 // SEGMENT * SEGMENT
+        packs = [pack._replace(end=min(pack.end, end)) for pack in packs if pack.first < end]
+
+
+def _list_states(plan: SharedPlan, rows: np.ndarray, first: np.ndarray, count: np.ndarray) -> None:
+    """Fills `states` and `parts`. Each entry is a row, and some of its states in slabs that follow each other."""
+    order = np.argsort(rows, kind="stable")
+    first, count = first[order], count[order]
+    step = np.arange(count.sum()) - np.repeat(count.cumsum() - count, count)
+    plan.states[: len(step)] = np.repeat(first, count) + step * SLAB_ROWS
+    totals = np.bincount(rows[order], count, len(plan.parts))
+    plan.parts.T[:] = totals.cumsum() - totals, totals
 
 
 class SharedReads:
     def __init__(self, runs: Sequence[SharedRun], lowest: np.ndarray, sizes: SharedSizes) -> None:
         self.numbers = np.zeros(sum(map(math.prod, sizes.shapes)), np.int32)
         plan, pack_size = sizes.unpack(self.numbers), CONSUMERS * sizes.share
-        packs = _affordable(_packs(runs, lowest.tolist(), pack_size), sizes.slabs, sizes.items)
-        consumer, within = np.divmod(np.arange(pack_size), sizes.share)
-        places = consumer * WGMMA_ROWS + within * sizes.heads.group  # of each member's states in a slab
+        pieces = _deal_what_fits(list(_packs(runs, lowest.tolist(), pack_size)), sizes)
+        plan.lanes[:] = np.searchsorted([lane for lane, _ in pieces], np.arange(sizes.lanes + 1))
+
+        fields = [(pack.first, pack.end, _stored(pack).start, 0, len(pack.rows)) for _, pack in pieces]
+        plan.items[: len(pieces)] = np.reshape(fields, (-1, len(Item._fields)))
+        items: Any = Item(*plan.items[: len(pieces)].T)
+        whole, is_open = items.end // SEGMENT - items.first_stored, items.end % SEGMENT > 0
+        items.slab[:] = (whole + is_open).cumsum() - (whole + is_open)
+
+        # From here on, an entry is one row of one item.
+        rows = np.array([row for _, pack in pieces for row in pack.rows], np.int32)
+        item, member = np.nonzero(np.arange(pack_size) < items.members[:, None])
+        plan.members[: len(pieces)] = rows[member == 0, None]
+        plan.members[item, member] = rows
+        consumer, within = np.divmod(member, sizes.share)
+        first_state = items.slab[item] * SLAB_ROWS + consumer * WGMMA_ROWS + within * sizes.heads.group
+        _list_states(plan, rows, first_state, whole[item])
+
         ends, folds, open_states = plan.resume.T
-        open_states[:] = -1
-
-        owners = np.full((sizes.slabs, pack_size), sizes.rows, np.int16)  # of the states of whole segments
-        lanes, slab = [], 0
-        for index, (lane, pack) in enumerate(_deal(packs, sizes)):
-            rows, stored, is_open = np.array(pack.rows), _stored(pack), pack.end % SEGMENT > 0
-            lanes.append(lane)
-            plan.items[index] = Item(pack.first, pack.end, stored.start, slab, len(rows))
-            plan.members[index] = pack.rows + pack.rows[:1] * (pack_size - len(rows))
-            owners[slab : slab + len(stored) - is_open, : len(rows)] = rows
-            slab += len(stored)
-            ends[rows] = pack.end
-            if is_open:
-                open_states[rows] = (slab - 1) * SLAB_ROWS + places[: len(rows)]
-        plan.lanes[:] = np.searchsorted(lanes, np.arange(sizes.lanes + 1))
-
-        by_row = np.argsort(owners[:slab].ravel(), kind="stable")
-        plan.states[: len(by_row)] = by_row // pack_size * SLAB_ROWS + places[by_row % pack_size]
-        counts = np.bincount(owners[:slab].ravel(), minlength=sizes.rows)[: sizes.rows]
-        plan.parts.T[:] = counts.cumsum() - counts, counts
+        np.maximum.at(ends, rows, items.end[item])
+        first, count = plan.parts.T
         own_place = sizes.slabs * SLAB_ROWS + np.arange(sizes.rows) * sizes.heads.group
-        only = plan.states.take(plan.parts[:, 0], mode="clip")
-        folds[:] = np.where(counts > 1, own_place, np.where(counts == 1, only, -1))
-        self._items, self._members = Item(*plan.items[: len(lanes)].T[:, :, None]), plan.members[: len(lanes)]
+        folds[:] = np.select([count > 1, count == 1], [own_place, plan.states.take(first, mode="clip")], -1)
+        open_states[:] = -1
+        open_states[rows[is_open[item]]] = (first_state + whole[item] * SLAB_ROWS)[is_open[item]]
+        self._items, self._members = (
+            Item(*plan.items[: len(pieces)].T[:, :, None]),
+            plan.members[: len(pieces)],
+        )
 
     def keys_saved(self, lowest: np.ndarray) -> int:
         items, members = self._items, self._members

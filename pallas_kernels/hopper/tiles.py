@@ -121,13 +121,13 @@ def _table() -> dict[str, list[int]]:
 
 
 def estimated_best(problem: Problem, sms: int) -> Tiles:
-    """Clusters, shared SMs, long steps and short rings can lose much, so only the table has them."""
+    """Clusters, shared SMs and short rings can lose much, so only the table has them."""
     safe = (
         tiles
         for tiles in candidates(problem)
         if tiles.cluster_m == tiles.cluster_n == tiles.resident == 1
-        and tiles.k * problem.itemsize <= 256
         and tiles.stages > 3
+        and (tiles.k * problem.itemsize <= 256 or (tiles.stages > 4 and tiles.n > 16))
     )
     return min(safe, key=lambda tiles: estimated_us(problem, tiles, sms))
 

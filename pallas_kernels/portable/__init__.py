@@ -31,7 +31,7 @@ class Portable:
 
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
-    shared_block: ClassVar[int | None] = None
+    shared_block: ClassVar[int] = 0
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         return False

@@ -57,8 +57,8 @@ def same_bits(a, b):
 
 
 def attention_step(backend, heads, max_length, decode_only):
-    def step(qkv, rope, slots, kv, table, spans):
-        plan = backend.plan_attention(spans, len(qkv), heads, max_length, decode_only)
+    def step(qkv, rope, slots, kv, table, spans, shared=None):
+        plan = backend.plan_attention(spans, len(qkv), heads, max_length, decode_only, shared)
         q, kv = backend.rotate_and_store(
             Projected(qkv.reshape(len(qkv), -1, heads.dim), rope), slots, kv, heads
         )

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import kv_cache, reference
-from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection
+from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection, SharedRun
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.hopper.decode_attention import decode_attention
 from pallas_kernels.hopper.decode_plan import plan_decode
@@ -192,22 +192,27 @@ def test_only_layers_that_outlast_their_launches_start_early():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("rows", "decode_only"), [(8, True), (512, False)])
-def test_kernels_that_start_early_keep_their_bits(rows, decode_only):
+@pytest.mark.parametrize(("rows", "shares"), [(8, False), (8, True), (512, False)])
+def test_kernels_that_start_early_keep_their_bits(rows, shares):
     """Each kernel reads what the last one wrote, in buffers that XLA reuses."""
+    decode_only, shared = rows == 8, None
     backend, heads, live = Hopper(jax.devices()[0].core_count), Heads(32, 8, 128), 5 if decode_only else rows
     table = np.random.default_rng(0).permutation(8 * 160).reshape(8, -1).astype(np.int32)
     spans = DECODES if decode_only else DECODES._replace(count=rows * np.eye(8, dtype="i4")[0], decodes=0)
     seat, position = (np.arange(8), POSITIONS) if decode_only else (0, POSITIONS[0] + np.arange(rows))
     slots = np.where(np.arange(rows) < live, table[seat, position // 64] * 64 + position % 64, -1)
     attend = attention_step(backend, heads, 10000, decode_only)
+    if shares:
+        table[0, :22] = table[3, :22]
+        shared = backend.plan_sharing([SharedRun([0, 3], 0, 1408)], np.zeros(5, int), 8, heads, 10000).numbers
+    spans, slots, shared = jax.tree.map(jnp.asarray, (spans, slots.astype(np.int32), shared))
 
     @jax.jit
     def layer(hidden, cache, weights, rope, gains):
         qkv, o, gate, up = map(Projection, weights)
         x = backend.rms_norm(hidden, gains, 1e-5, jnp.int32(live))
         x = backend.linear(x, [qkv], jnp.int32(live), x.dtype)
-        x, cache = attend(x, rope, slots.astype(np.int32), cache, table, jax.tree.map(jnp.asarray, spans))
+        x, cache = attend(x, rope, slots, cache, table, spans, shared)
         hidden = backend.add_linear(hidden, x, o, jnp.int32(live))
         x = backend.swiglu(
             backend.rms_norm(hidden, gains, 1e-5, jnp.int32(live)), gate, up, jnp.int32(live), x.dtype

@@ -118,13 +118,15 @@ def test_on_random_trees_each_row_folds_its_own_segments_in_order(heads, most_sl
     assert saved > 0
 
 
-@pytest.mark.parametrize(("groups", "size", "prefix"), [(16, 16, 2048), (1, 64, 16384), (3, 80, 5000)])
+@pytest.mark.parametrize(
+    ("groups", "size", "prefix"), [(16, 16, 2048), (1, 64, 16384), (3, 80, 5000), (3, 2, 122880)]
+)
 def test_the_lanes_get_equal_shares(groups, size, prefix):
     prefixes = [(prefix, range(group * size, (group + 1) * size)) for group in range(groups)]
-    positions, sizes = [prefix + 9] * (groups * size), SharedSizes(256, Heads(32, 8, 128), 32768, 132)
+    positions, sizes = [prefix + 9] * (groups * size), SharedSizes(256, Heads(32, 8, 128), 131072, 132)
     plan = sizes.unpack(planned(tree_of(prefixes, positions, 64), positions, 64, sizes).numbers)
     loads = np.diff(np.pad((plan.items[:, 1] - plan.items[:, 0]).cumsum(), (1, 0))[plan.lanes])
-    assert loads.max() <= loads.mean() + SEGMENT
+    assert prefix / 16 <= loads.max() <= loads.mean() + SEGMENT
 
 
 def final_states(heads, sms, q, cache, table, spans, numbers):

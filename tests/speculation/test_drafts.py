@@ -52,6 +52,18 @@ def eagle_error(llm, reference, first=0, **traffic):
     return largest_error(llm, reference.target_ids.numpy(), expected_logits, **traffic)
 
 
+@pytest.mark.parametrize(
+    "method", ["eagle", *(pytest.param(m, marks=pytest.mark.exhaustive) for m in ("eagle3", "draft_model"))]
+)
+def test_a_step_large_enough_to_skip_unread_rows_leaves_the_same_drafts(tiny_model, drafters, method):
+    def draft_logits(**options):
+        llm = small_llm(tiny_model, speculative_config=drafters[method], **options)
+        _, (rounds,) = observed(llm, [random_ids(0, 300)], SAMPLING[:1])
+        return np.stack(rounds[0].logits).tobytes(), ("prefill", 512) in llm.stats.steps_by_bucket
+
+    assert draft_logits(max_num_batched_tokens=512) == (draft_logits()[0], True)
+
+
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):
     """Deep enough for EAGLE-3's default layers, 2, 4 and 5, to differ."""
