@@ -161,4 +161,4 @@ def test_the_last_pages_of_a_layer_with_more_than_two_billion_elements(tiny_mode
     assert huge.stats.shared_key_reads > 0
     bundle = llm.export_kv(random_ids(9, 1200))
     assert huge.import_kv(bundle) > 0
-    assert huge.export_kv(random_ids(9, 1200)).to_bytes() == bundle.to_bytes()
+    assert huge.export_kv(random_ids(9, 1200)).digest == bundle.digest
