@@ -85,7 +85,7 @@ class Intake:
         ]
         if params.prompt_logprobs is not None:
             samples[0].scores_prompt, samples[0].unscored = True, range(1, len(ids))
-        return Job(prompt if isinstance(prompt, str) else None, samples)
+        return Job(prompt, samples) if isinstance(prompt, str) else Job(None, samples, prompt)
 
     def scoring(self, prompt: Prompt, continuation: Prompt, params: SamplingParams) -> Job:
         params, limit = self._checked(params), self.layout.max_length

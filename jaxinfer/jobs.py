@@ -29,6 +29,9 @@ def total_logprob(logprobs: Iterable[float], start: float = 0.0) -> float:
 class Job:
     prompt: str | None
     samples: list[Request]
+    prompt_ids: list[int] | None = (
+        None  # if the prompt came so; making the list again would hold up a long one
+    )
     # Set on submission.
     number: int = 0
     fingerprint: str = ""
@@ -48,7 +51,7 @@ class Job:
         return RequestOutput(
             request_id=str(self.number),
             prompt=self.prompt,
-            prompt_token_ids=first.token_ids[: first.prompt_length].tolist(),
+            prompt_token_ids=self.prompt_ids or first.token_ids[: first.prompt_length].tolist(),
             prompt_logprobs=None if first.params.prompt_logprobs is None else [None, *first.prompt_logprobs],
             outputs=[self._completion(index, sample) for index, sample in enumerate(self.samples)],
             finished=True,

@@ -36,14 +36,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_shape_flag(parser)
     shape = SHAPES[parser.parse_args().shape]
-    with tempfile.TemporaryDirectory() as tokenizer, tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as tokenizer:
         save_tokenizer(tokenizer, json.loads((shape / "config.json").read_bytes())["vocab_size"])
         command = ["-m", "jaxinfer.generate", f"--model={shape}", "--load-format=dummy", f"--prompt={PROMPT}"]
         command += [f"--tokenizer={tokenizer}", "--max-tokens=1"]
-        cold, warm = (seconds_to_first_byte(command, cache) for _ in range(2))
-        report("start of the command", cold_s=cold, warm_s=warm)
-        script = ["-c", SCRIPT, str(shape), tokenizer, PROMPT]
-        report("start of a script", warm_s=seconds_to_first_byte(script, cache))
+        for name, words in (
+            ("a script", ["-c", SCRIPT, str(shape), tokenizer, PROMPT]),
+            ("the command", command),
+        ):
+            with tempfile.TemporaryDirectory() as cache:
+                cold, warm = (seconds_to_first_byte(words, cache) for _ in range(2))
+            report(f"start of {name}", cold_s=cold, warm_s=warm)
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ def _deal_what_fits(packs: list[Pack], sizes: SharedSizes) -> list[tuple[int, Pa
 
 
 def _list_states(plan: SharedPlan, rows: np.ndarray, first: np.ndarray, count: np.ndarray) -> None:
-    """Fills `states` and `parts`. Each entry is a row, and some of its states in slabs that follow each other."""
+    """Fills `states` and `parts`. An entry is a row, and some of its states in consecutive slabs."""
     order = np.argsort(rows, kind="stable")
     first, count = first[order], count[order]
     step = np.arange(count.sum()) - np.repeat(count.cumsum() - count, count)

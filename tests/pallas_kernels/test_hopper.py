@@ -244,7 +244,7 @@ def test_clusters_and_tall_tiles_keep_the_bits(dtype, gated):
     tilings = [Tiles(64, 64, k, 3), Tiles(64, 32, 4 * k, 4, 1, 2), Tiles(128, 64, 2 * k, 4, 2, 2)]
     tilings += [Tiles(128, 256, k, 4, 2), Tiles(256, 128, k, 4)]
     tilings += [Tiles(64, 96, k, 4, 2, 2)]  # a weight's last tile is moved back
-    tilings += [Tiles(128, 224, k, 4, 1, 2), Tiles(32, 160, k, 4, 2)] * (dtype == "bfloat16")
+    tilings += [Tiles(128, 224, k, 3, 1, 2), Tiles(32, 160, k, 4, 2)] * (dtype == "bfloat16")
     plain, *others = (jit(bound_matmul(problem, t, sms))(x, layers, np.int32(700))[:700] for t in tilings)
     exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
     assert relative_error(plain, exact[:700]) < 5e-3
