@@ -74,6 +74,7 @@ def test_chat_has_one_bos_and_takes_one_conversation_or_several(llm):
     [
         (EOS, {"skip_special_tokens": False, "include_stop_str_in_output": True}, None, "</s>"),
         (EOS, {"include_stop_str_in_output": True}, None, ""),
+        (EOS, {"stop": "</s>", "include_stop_str_in_output": True}, None, ""),
         (EOS, {"stop": "</s>", "ignore_eos": True}, "</s>", ""),
         (BOS, {"stop": "<s>"}, "<s>", ""),
         (END_OF_TURN, {"skip_special_tokens": False}, END_OF_TURN, ""),

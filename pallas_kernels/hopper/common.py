@@ -88,6 +88,14 @@ def load_as(ref: Ref, layout: Any) -> jax.Array:
     return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
+def store_to(ref: Ref, value: jax.Array) -> None:
+    """From any register layout. JAX 0.12 refuses a plain store that is not of the fastest kind."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = value
+    else:
+        plgpu.store(ref, value, optimized=False)  # type: ignore[attr-defined]
+
+
 def deal(items: jax.Array, sm: jax.Array, sms: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """How many items this SM gets, and its item for each lap. Back and forth, sorted items balance well."""
 

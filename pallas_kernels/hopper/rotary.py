@@ -18,6 +18,7 @@ from pallas_kernels.hopper.common import (
     grouped,
     let_next_start,
     load_as,
+    store_to,
 )
 
 Halves = list[jax.Array]  # of a head, for a group of rows, in float32
@@ -38,7 +39,7 @@ def rotate_and_store(
 
     def store(ref: Ref, values: Halves) -> None:
         for part, value in zip(halves, values, strict=True):
-            ref[:, part] = value.astype(dtype)
+            store_to(ref.at[:, part], value.astype(dtype))
 
     def spread(vector: jax.Array, axis: int) -> jax.Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)

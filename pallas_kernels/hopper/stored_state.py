@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import State
-from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref, load_as
+from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref, load_as, store_to
 from pallas_kernels.hopper.online_softmax import WGMMA, per_row
 
 ACC_WIDTH = THREADS  # one value for each thread of a folding block
@@ -21,8 +21,10 @@ def _tail_column() -> jax.Array:
 def store_state(ref: Ref, state: State) -> None:
     """Into 64 rows."""
     column = _tail_column()
-    ref[:, : state.acc.shape[1]] = state.acc
-    ref[:, TOP:] = jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
+    store_to(ref.at[:, : state.acc.shape[1]], state.acc)
+    store_to(
+        ref.at[:, TOP:], jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
+    )
 
 
 def load_state(ref: Ref, dim: int) -> State:

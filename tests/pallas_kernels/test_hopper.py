@@ -174,6 +174,14 @@ def test_rotating_is_one_kernel_for_any_heads(heads):
     assert kernels_lowered(rotate, *args, shaped(8, dtype=jnp.int32), cache) == 1
 
 
+def test_adding_with_a_tile_that_is_moved_back_lowers_for_cuda():
+    problem = Problem(192, (4096,), 1024)
+    op, args = bound_matmul(problem, Tiles(32, 96, 64, 4), 132), jax.eval_shape(partial(operands, problem))
+    assert (
+        kernels_lowered(lambda onto, *args: op(*args, onto=onto), shaped(192, 4096), *args, np.int32(1)) == 1
+    )
+
+
 @pytest.mark.hopper
 def test_a_tile_that_is_moved_back_adds_each_column_once():
     problem, sms = Problem(192, (4096,), 1024), jax.devices()[0].core_count

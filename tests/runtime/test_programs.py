@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import Mesh
+from tqdm import tqdm
 
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.programs import Programs
@@ -18,3 +21,10 @@ def test_programs_never_queue_up_on_several_cpu_devices():
 
     x = programs.put(np.ones(20_000, np.float32))
     assert all(programs.run(("slow",), slow, x).is_ready() for _ in range(3))
+
+
+def test_compiling_does_not_need_the_lock_that_an_interrupted_bar_left_held(monkeypatch):
+    monkeypatch.setenv("JAXINFER_CACHE_DIR", "")
+    programs = Programs(Mesh(np.array(jax.devices()[:1]), ("axis",)), "test", Stats())
+    with ThreadPoolExecutor(1) as worker, tqdm.get_lock():
+        assert worker.submit(programs.zeros, (3,)).result(timeout=60).shape == (3,)

@@ -46,6 +46,12 @@ def test_a_reply_that_would_be_too_large_is_refused_before_any_work(server, path
     assert not server.growth_since(before)["prompt_tokens_total"]
 
 
+def test_the_tokens_of_a_stream_do_not_count_towards_that_limit(server):
+    body = {"prompt": ["a"] * 2, "logprobs": 20, "max_tokens": 1000, "n": 128}
+    chunks = server.chunks(**body, allowed_token_ids=[5], stop_token_ids=[5])
+    assert sum(choice["finish_reason"] == "stop" for chunk in chunks for choice in chunk["choices"]) == 256
+
+
 def test_writing_stops_when_the_client_goes():
     begun, gone, made = threading.Event(), threading.Event(), []
 
