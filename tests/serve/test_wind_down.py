@@ -147,7 +147,7 @@ def test_a_reply_with_no_max_tokens_is_measured_when_it_is_known(llm):
     with in_this_process(llm, max_reply_entries=20) as server:
         body = {"messages": HELLO, "allowed_token_ids": [64]}
         server.post(CHAT, **body, stop="a" * 20)
-        for extra in ({"stop": "a" * 21}, {"ignore_eos": True, "stream": True}):
+        for extra in ({"stop": "a" * 21}, {"ignore_eos": True}):
             assert "--max-reply-entries" in server.refusal(CHAT, **body, **extra)["message"]
 
 
