@@ -58,10 +58,14 @@ def eagle_error(llm, reference, first=0, **traffic):
 def test_a_step_large_enough_to_skip_unread_rows_leaves_the_same_drafts(tiny_model, drafters, method):
     def draft_logits(**options):
         llm = small_llm(tiny_model, speculative_config=drafters[method], **options)
-        _, (rounds,) = observed(llm, [random_ids(0, 300)], SAMPLING[:1])
-        return np.stack(rounds[0].logits).tobytes(), ("prefill", 512) in llm.stats.steps_by_bucket
+        _, (rounds,) = observed(llm, [random_ids(0, 300)], [params(temperature=2, seed=5, max_tokens=60)])
+        assert (("prefill", 512) in llm.stats.steps_by_bucket) == bool(options)
+        return {round.position: round.logits[0].tobytes() for round in rounds}
 
-    assert draft_logits(max_num_batched_tokens=512) == (draft_logits()[0], True)
+    # In small steps, a draft model takes longer to read the prompt, and so starts to draft later.
+    large, small = draft_logits(max_num_batched_tokens=512), draft_logits()
+    common = large.keys() & small.keys()
+    assert len(common) > 2 and all(large[position] == small[position] for position in common)
 
 
 @pytest.fixture(scope="module")
