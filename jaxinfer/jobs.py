@@ -29,9 +29,8 @@ def total_logprob(logprobs: Iterable[float], start: float = 0.0) -> float:
 class Job:
     prompt: str | None
     samples: list[Request]
-    prompt_ids: list[int] | None = (
-        None  # if the prompt came so; making the list again would hold up a long one
-    )
+    # Kept if the prompt came as ids, since making that list again delays a long prompt's output.
+    prompt_ids: list[int] | None = None
     # Set on submission.
     number: int = 0
     fingerprint: str = ""
