@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from jaxinfer.cli import Parser
+from jaxinfer.options.flags import Parser
 
 
 def main() -> None:

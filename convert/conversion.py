@@ -9,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxinfer._call_thread import CallThread
-from jaxinfer._files import staged
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.checkpoint import CONFIG, GENERATION_CONFIG
 from jaxinfer.checkpoint.converted_format import FORMAT_VERSION, MANIFEST
@@ -18,6 +16,8 @@ from jaxinfer.checkpoint.drafters import eagle_tensors
 from jaxinfer.checkpoint.sources import open_source
 from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.checkpoint.tokenizer_files import TOKENIZER_FILES
+from jaxinfer.system.call_thread import CallThread
+from jaxinfer.system.files import staged
 
 _NAMED_TEMPLATES = "additional_chat_templates"
 

@@ -8,14 +8,13 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from jaxinfer._values import as_text, is_collection, refusal
-from jaxinfer.config import check_harmless
 from jaxinfer.inputs import PromptType, parse_prompt
-from jaxinfer.llm import LLM
+from jaxinfer.instance.async_streams import AsyncStream, AsyncStreams, EngineDeadError
+from jaxinfer.llm import LLM, instance_of
+from jaxinfer.options.engine import check_other_options
+from jaxinfer.options.values import as_text, is_collection, refusal
 from jaxinfer.outputs import RequestOutput
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.stepper import EngineDeadError, Stepper
-from jaxinfer.stream import Stream
 
 
 class AsyncLLM:
@@ -34,18 +33,13 @@ class AsyncLLM:
         return self
 
     def _start(self, llm: LLM) -> None:
-        if llm._client.core.spans_hosts:
-            raise ValueError(
-                "AsyncLLM and the server cannot drive an engine that spans several processes, since each "
-                "would see requests arrive at other steps. Use LLM, or only the devices of one process."
-            )
-        self._parts: tuple[LLM, Stepper] | None = llm, Stepper(llm._client)
+        self._parts: tuple[LLM, AsyncStreams] | None = llm, AsyncStreams(instance_of(llm))
         # One thread keeps the requests in order, so unseeded ones get the same seeds in every run.
         self._tokenizing = ThreadPoolExecutor(1, "jaxinfer-intake")
         # A request's future is done once it has been submitted, or has failed to be.
-        self._requests: dict[str, asyncio.Future[Stream | None]] = {}
+        self._requests: dict[str, asyncio.Future[AsyncStream | None]] = {}
 
-    def _open_parts(self) -> tuple[LLM, Stepper]:
+    def _open_parts(self) -> tuple[LLM, AsyncStreams]:
         if self._parts is None:
             raise EngineDeadError("This AsyncLLM has been shut down. Make a new one.")
         return self._parts
@@ -56,8 +50,7 @@ class AsyncLLM:
         return self._open_parts()[0]
 
     @property
-    def stepper(self) -> Stepper:
-        """For the server, whose requests have several prompts. It is not public."""
+    def _streams(self) -> AsyncStreams:
         return self._open_parts()[1]
 
     async def generate(
@@ -68,24 +61,24 @@ class AsyncLLM:
         **vllm_options: Any,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `sampling_params.output_kind` says. Closing the generator aborts the request."""
-        arrived, loop, core = time.monotonic(), asyncio.get_running_loop(), self.stepper.client.core
-        for name, value in vllm_options.items():
-            check_harmless(name, value, ["prompt", "sampling_params", "request_id"])
+        arrived, loop, streams = time.monotonic(), asyncio.get_running_loop(), self._streams
+        check_other_options(vllm_options, "prompt", "sampling_params", "request_id")
         if not isinstance(sampling_params, SamplingParams | None):
             raise refusal("sampling_params", "a SamplingParams", sampling_params)
-        params = (sampling_params or core.default_sampling_params()).checked()
+        params = (sampling_params or streams.instance.description.default_sampling_params()).checked()
         name = uuid.uuid4().hex if request_id is None else as_text("request_id", request_id)
         if name in self._requests:
             raise ValueError(f"The request_id {name!r} is still running. Give each request its own.")
 
-        def prepare() -> Stream:
+        def prepare() -> AsyncStream:
             parsed, salt = _parse_salted(prompt)
-            return Stream(list(core.intake.generations([parsed], params, cache_salt=salt)), name, loop)
+            jobs = list(streams.instance.intake.generations([parsed], params, cache_salt=salt))
+            return AsyncStream(streams, jobs, name, loop)
 
         submitted = self._requests[name] = loop.create_future()
         try:
             stream = await loop.run_in_executor(self._tokenizing, prepare)
-            with self.stepper.running(stream, arrived):
+            with self._streams.running(stream, arrived):
                 submitted.set_result(stream)
                 while not (output := (await stream.read())[0]).finished:
                     yield output
@@ -101,17 +94,17 @@ class AsyncLLM:
         found = [self._requests.get(as_text("request_id", name)) for name in names]
         streams = [await asyncio.shield(submitted) for submitted in found if submitted]
         if self._parts:
-            await asyncio.shield(asyncio.wrap_future(self.stepper.abort(filter(None, streams))))
+            await asyncio.shield(asyncio.wrap_future(self._streams.abort(filter(None, streams))))
 
     async def check_health(self) -> None:
         """Raises a RuntimeError once the engine is dead or shut down."""
-        self.stepper.check_alive()
+        self._streams.check_alive()
 
     def shutdown(self) -> None:
         """Aborts every request, and lets go of the engine."""
         if self._parts:
-            stepper, self._parts = self.stepper, None
-            stepper.abort().result()
+            streams, self._parts = self._streams, None
+            streams.abort().result()
             self._tokenizing.shutdown(wait=False)
 
 

@@ -13,18 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from jaxinfer._values import as_text
 from jaxinfer.batch.input_file import FORMATS, InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.run import run_batch
 from jaxinfer.batch.tasks import DEFAULT_MAX_TOKENS, ENLARGE_POOL, NOT_FINITE, Settings
-from jaxinfer.cli import Parser, add_engine_flags, engine_options, flag_name, run_command
-from jaxinfer.config import EngineOptions
-from jaxinfer.jobs import Job
-from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.instance.jobs import Job
+from jaxinfer.instance.stream import BlockingStream
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.options.flags import Parser, add_engine_flags, engine_options, flag_name
+from jaxinfer.options.values import as_text
+from jaxinfer.sampling_params import RequestOutputKind, SamplingParams
+from jaxinfer.system.command import run_command
 
 if TYPE_CHECKING:
-    from jaxinfer.client import Client
+    from jaxinfer.instance.instance import Instance
 
 logger = logging.getLogger("jaxinfer")
 
@@ -107,15 +109,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     params = SamplingParams(**{"max_tokens": None} | sampling)
     settings = Settings(sampling, args.chat, options.seed)
 
-    def load() -> Client:
-        from jaxinfer.client import Client  # imports JAX, which takes seconds
+    def load() -> Instance:
+        from jaxinfer.instance.instance import Instance  # imports JAX, which takes seconds
 
-        return Client(args.model, options)
+        return Instance(args.model, options)
 
     if args.input is None:
         _check_streamable(args, params)
-        client = load()
-        _stream(client, settings.job(client.core, 0, {"prompt": args.prompt}))
+        instance = load()
+        _stream(instance, settings.job(instance, 0, {"prompt": args.prompt}))
         return 0
     if args.output is None:
         raise ValueError("--input needs --output. Name the file that the records go to.")
@@ -145,20 +147,16 @@ def _check_streamable(args: argparse.Namespace, params: SamplingParams) -> None:
             )
 
 
-def _stream(client: Client, job: Job) -> None:
-    (sample,) = job.samples
-    assert sample.detokenizer
-    room, shown = sample.max_length - sample.prompt_length, 0
-    logger.info(f"seed {sample.params.seed}, fingerprint {client.core.fingerprint}")
+def _stream(instance: Instance, job: Job) -> None:
+    room, stream = job.asked.room, BlockingStream([job], RequestOutputKind.DELTA)
+    logger.info(f"seed {job.asked.params.seed}, fingerprint {instance.fingerprint}")
     # Text that reaches the screen, even through a pipe, is its own progress, and a bar would garble it.
     bar = tqdm(desc="Generating", total=room, leave=False, disable=None if sys.stdout.seekable() else True)
-    with bar, client.running([job]):
-        while not job.finished:
-            client.step()
-            text = sample.detokenizer.text if job.finished else sample.detokenizer.stable_text
-            print(text[shown:], end="", flush=True)
-            shown = len(text)
-            bar.update(len(sample.token_ids) - sample.prompt_length - bar.n)
+    with bar, instance.running(stream):
+        for _, output in stream:
+            (sample,) = output.outputs
+            print(sample.text, end="", flush=True)
+            bar.update(len(sample.token_ids))
     # The line is ended for the screen's sake, but a file or a pipe gets the text alone.
     print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
     if sample.finish_reason == "error":
@@ -166,7 +164,7 @@ def _stream(client: Client, job: Job) -> None:
     if sample.finish_reason == "length" and sample.stop_reason == "kv_pool":
         logger.warning(f"Stopped after {room} tokens, which is all that the KV pool holds. {ENLARGE_POOL}")
     elif sample.finish_reason == "length":
-        limit = "--max-tokens" if room == sample.params.max_tokens else "max_model_len"
+        limit = "--max-tokens" if room == job.asked.params.max_tokens else "max_model_len"
         logger.info(f"Stopped after {room} tokens, at the limit of {limit}.")
 
 

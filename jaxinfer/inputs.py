@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
-from jaxinfer._values import as_text, as_token_ids, is_collection, plain, refusal
+from jaxinfer.options.values import as_text, as_token_ids, is_collection, plain, refusal
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt", "parse_prompt", "parse_prompts"]
 

@@ -16,9 +16,9 @@ import safetensors
 import xxhash
 from safetensors import SafetensorError
 
-from jaxinfer._call_thread import CallThread
-from jaxinfer._files import write_whole
-from jaxinfer._values import refusal
+from jaxinfer.options.values import refusal
+from jaxinfer.system.call_thread import CallThread
+from jaxinfer.system.files import write_whole
 
 T = TypeVar("T")
 

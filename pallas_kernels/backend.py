@@ -65,7 +65,7 @@ class State(NamedTuple):
     total: jax.Array  # the sum of weights
 
 
-class SharedRun(NamedTuple):
+class SharedRange(NamedTuple):
     """One-token rows whose keys from `first` up to `end` are in the same pages."""
 
     rows: list[int]
@@ -74,7 +74,7 @@ class SharedRun(NamedTuple):
 
 
 class SharedWork(Protocol):
-    """How a backend reads some runs once for all their rows."""
+    """How a backend reads some shared ranges once for all their rows."""
 
     @property
     def numbers(self) -> np.ndarray:
@@ -126,7 +126,7 @@ class Backend(Protocol):
         """The queries, laid out for the ops below, and the cache with each row's K and V in its slot."""
 
     def plan_sharing(
-        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+        self, ranges: Sequence[SharedRange], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
     ) -> SharedWork:
         """On the host, for up to `rows` one-token rows. None of them will see a key before its `lowest`."""
 

@@ -131,29 +131,31 @@ class SplitContext:
 
         return self.backend.normalise(lax.fori_loop(0, rounds.count, one_round, rounds.empty), heads, q.dtype)
 
-    def own_pages(self, cache: jax.Array, pages: jax.Array, lap: jax.Array, rank: jax.Array) -> jax.Array:
-        """This rank's segment, of those that a sequence with these pages has dealt in this lap."""
-        run = SEGMENT // self.page_size
-        segment = lap * self.ranks + (rank - pages[0]) % self.ranks
-        return cache[pages.at[segment * run + jnp.arange(run)].get(mode="clip") // self.ranks]
+    def own_pages(self, cache: jax.Array, pages: jax.Array, stripe: jax.Array, rank: jax.Array) -> jax.Array:
+        """This rank's pages of a stripe, which is one segment of a sequence on each rank."""
+        segment_pages = SEGMENT // self.page_size
+        segment = stripe * self.ranks + (rank - pages[0]) % self.ranks
+        return cache[
+            pages.at[segment * segment_pages + jnp.arange(segment_pages)].get(mode="clip") // self.ranks
+        ]
 
     def in_order(self, by_rank: jax.Array, pages: jax.Array) -> jax.Array:
-        """All ranks' `own_pages`, as one run of the sequence's pages."""
+        """All ranks' `own_pages`, in the order of the sequence."""
         segments = by_rank[(pages[0] + jnp.arange(self.ranks)) % self.ranks]
         return segments.reshape(-1, *by_rank.shape[2:])
 
     def _gather(self, cache: jax.Array, pages: jax.Array, length: jax.Array) -> jax.Array:
         """One layer's KV of one sequence, as a cache whose pages are in order."""
-        lap_keys = self.ranks * SEGMENT
-        lap_pages = lap_keys // self.page_size
+        stripe_keys = self.ranks * SEGMENT
+        stripe_pages = stripe_keys // self.page_size
 
-        def one_lap(lap: jax.Array, whole: jax.Array) -> jax.Array:
-            own = self.own_pages(cache, pages, lap, lax.axis_index(CONTEXT_AXIS))
-            run = self.in_order(lax.all_gather(own, CONTEXT_AXIS), pages)
-            return lax.dynamic_update_slice_in_dim(whole, run, lap * lap_pages, 0)
+        def one_stripe(stripe: jax.Array, whole: jax.Array) -> jax.Array:
+            own = self.own_pages(cache, pages, stripe, lax.axis_index(CONTEXT_AXIS))
+            ordered = self.in_order(lax.all_gather(own, CONTEXT_AXIS), pages)
+            return lax.dynamic_update_slice_in_dim(whole, ordered, stripe * stripe_pages, 0)
 
-        whole = jnp.zeros((-(-self.max_length // lap_keys) * lap_pages, *cache.shape[1:]), cache.dtype)
-        return lax.fori_loop(0, -(-length // lap_keys), one_lap, whole)
+        whole = jnp.zeros((-(-self.max_length // stripe_keys) * stripe_pages, *cache.shape[1:]), cache.dtype)
+        return lax.fori_loop(0, -(-length // stripe_keys), one_stripe, whole)
 
 
 class DecodeRounds:

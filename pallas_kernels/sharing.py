@@ -1,8 +1,8 @@
 """Finds the keys that several one-token rows have in common, from their page tables. It runs on the host.
 
 A page is shared only with all that comes before it, so the rows form a tree of prefixes. Its branches are
-cut at whole segments, whose softmax states do not depend on each other. Only a row's last run may end inside
-a segment, and the row then takes that segment's softmax on from there.
+cut at whole segments, whose softmax states do not depend on each other. Only a row's last range may end
+inside a segment, and the row then takes that segment's softmax on from there.
 """
 
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pallas_kernels.backend import SEGMENT, SharedRun
+from pallas_kernels.backend import SEGMENT, SharedRange
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class PageTables:
         return end + SEGMENT * bisect_left(further, True, key=parted)
 
 
-def shared_runs(tables: PageTables, block: int) -> list[SharedRun]:
-    """A row's runs follow each other from key 0 on, and come in that order. Each ends at a whole `block`.
+def shared_ranges(tables: PageTables, block: int) -> list[SharedRange]:
+    """A row's ranges follow each other from key 0 on, and come in that order. Each ends at a whole `block`.
 
     Rows that share only one block are left out: resuming from it would cost them as much as reading it.
     """
-    runs: list[SharedRun] = []
-    branches = deque(SharedRun(rows, 0, 0) for rows in tables.groups(range(len(tables.pages)), 2 * block))
+    ranges: list[SharedRange] = []
+    branches = deque(SharedRange(rows, 0, 0) for rows in tables.groups(range(len(tables.pages)), 2 * block))
     while branches:
         rows, first, end = branches.popleft()
         end = tables.common_end(rows, end)
@@ -57,13 +57,13 @@ def shared_runs(tables: PageTables, block: int) -> list[SharedRun]:
             if groups == [rows]:
                 own_end = reach
             elif reach == end + SEGMENT:
-                branches += [SharedRun(group, end, reach) for group in groups]
+                branches += [SharedRange(group, end, reach) for group in groups]
             else:
-                deeper += [SharedRun(group, end, reach) for group in groups]
+                deeper += [SharedRange(group, end, reach) for group in groups]
             taken = {row for group in groups for row in group}
             if len(left := [row for row in left if row not in taken]) < 2:
                 break
         if own_end > first:
-            runs.append(SharedRun(rows, first, own_end))
-        runs += deeper
-    return runs
+            ranges.append(SharedRange(rows, first, own_end))
+        ranges += deeper
+    return ranges

@@ -47,7 +47,7 @@ class KeyRanges(NamedTuple):
 
 
 class QueryTiles(NamedTuple):
-    """Runs of rows of one sequence, latest position first. Only the first `used` are real."""
+    """Adjacent rows of one sequence, latest position first. Only the first `used` are real."""
 
     sequence: jax.Array
     row: jax.Array

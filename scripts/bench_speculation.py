@@ -22,7 +22,7 @@ from workloads import benchmark_llm
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine.engine import Engine
-from jaxinfer.jobs import Job
+from jaxinfer.instance.jobs import Job
 
 SHAPES = Path(__file__).with_name("shapes")
 DRAFTERS = {
@@ -120,10 +120,10 @@ class Bench:
         if part == "step":
             return [self._step]
         if part == "chat":
-            self._rehearse(min(1024, *self._args.chunks))
+            self._rehearse(min(1024, *self._args.spans))
             return [self._chat]
-        self._rehearse(max(self._args.chunks))
-        return [partial(self._long, chunk) for chunk in self._args.chunks]
+        self._rehearse(max(self._args.spans))
+        return [partial(self._long, span) for span in self._args.spans]
 
     def _measure(self, workload: Workload, drafts: bool) -> dict[str, Figures]:
         """A run during which anything compiled does not count. Every run has the same prompts."""
@@ -172,7 +172,7 @@ class Bench:
         return {"a step of one request, after 1024 tokens": {"step_ms": 1e3 * float(np.diff(steps).mean())}}
 
     def _chat(self) -> dict[str, Figures]:
-        self._restart(step_rows=min(self._args.chunks))
+        self._restart(step_rows=min(self._args.spans))
         template, mean = self._prompt(TEMPLATE_TOKENS), self._args.chat_tokens
         prompts = [template + self._prompt(length) for length in QUESTION_TOKENS]
         # With equal lengths the clients would keep in step, and no request would arrive while others draft.
@@ -182,13 +182,13 @@ class Bench:
             for run in ("first", "repeated")
         }
 
-    def _long(self, chunk: int) -> dict[str, Figures]:
+    def _long(self, span: int) -> dict[str, Figures]:
         half, count = self._args.long // 2, self._args.long_requests
         prefix = self._prompt(half)
-        self._restart(step_rows=chunk)
+        self._restart(step_rows=span)
         closed_loop(self._llm, [prefix], [1])
         timelines = closed_loop(self._llm, [prefix + self._prompt(half) for _ in range(count)], [50] * count)
-        return {f"{self._args.long} tokens, half cached, chunks of {chunk}": latencies(timelines)}
+        return {f"{self._args.long} tokens, half cached, spans of {chunk}": latencies(timelines)}
 
 
 def parse_args() -> argparse.Namespace:
@@ -213,7 +213,7 @@ def main() -> None:
     # One pool size for all the engines, so that they share what programs they can.
     length = max(2048, args.long + 256)
     sizes = {"max_model_len": length, "block_size": 64, "num_gpu_blocks_override": length // 16}
-    sizes |= {"max_num_seqs": AT_ONCE, "max_num_batched_tokens": max(args.chunks)}
+    sizes |= {"max_num_seqs": AT_ONCE, "max_num_batched_tokens": max(args.spans)}
     for name in dict.fromkeys(part.split(":")[0] for part in args.parts):
         config = args.drafters[name] | {"method": name, "adaptive": False}
         bench = Bench(

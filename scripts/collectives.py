@@ -16,15 +16,15 @@ from jax.sharding import PartitionSpec as P
 from jaxlib.mlir import ir
 
 from jaxinfer.checkpoint import open_checkpoint
-from jaxinfer.config import EngineOptions
 from jaxinfer.engine.stats import Stats
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
+from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.assembly import context_for
+from jaxinfer.runtime.compile.programs import WHOLE, Key, Programs, on_each_device
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.device import open_mesh
 from jaxinfer.runtime.layout import Bucket, plan_layout, token_bytes, weight_bytes
-from jaxinfer.runtime.programs import WHOLE, Key, Programs, on_each_device
 from jaxinfer.runtime.seats import Seats, table_widths
 from jaxinfer.runtime.step_rows import pack_batch
 from pallas_kernels.backend import SEGMENT
@@ -68,7 +68,7 @@ def lower_step(config: ModelConfig, tensor: int, context: int, rows: int, decode
     backend, dtype, programs = Hopper(132), jnp.dtype("bfloat16"), Lowering(open_mesh(options, config))
     layout = plan_layout(options, config, dtype, backend, on_cpu=False, memory=2**50)
     model = Decoder(config, Build(dtype, context_for(backend, layout), tensor), layout, programs)
-    for name, (shape, kind, shards) in model.parts.slots().items():
+    for name, (shape, kind, shards) in model.parts.weight_types().items():
         sharding = programs.sharding(P(TENSOR_AXIS) if shards > 1 else WHOLE)
         whole: Any = jax.ShapeDtypeStruct((shape[0] * shards, *shape[1:]), kind, sharding=sharding)
         model.weights.arrays[name] = whole

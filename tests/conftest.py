@@ -24,7 +24,7 @@ def compile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.tiny import save_model
+    from tests.support.tiny import save_model
 
     return save_model(tmp_path_factory.mktemp("tiny"))
 
@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def float32_llm(tiny_model):
-    from tests.helpers import small_llm
+    from tests.support.helpers import small_llm
 
     return small_llm(tiny_model, dtype="float32")
 
@@ -47,7 +47,7 @@ def float32_llm(tiny_model):
 @pytest.fixture(scope="session")
 def llm(tiny_model):
     """In bfloat16, so on an H100 this is the Hopper backend."""
-    from tests.helpers import small_llm
+    from tests.support.helpers import small_llm
 
     return small_llm(tiny_model)
 
@@ -72,7 +72,7 @@ def ending_early(monkeypatch):
     def ending_early(finish_reason, stop_reason=None):
         def append(request, token_id, append=Request.append):
             append(request, token_id)
-            request.finish_reason, request.stop_reason = finish_reason, stop_reason
+            request.result.finish_reason, request.result.stop_reason = finish_reason, stop_reason
 
         with monkeypatch.context() as patch:
             patch.setattr(Request, "append", append)

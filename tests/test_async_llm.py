@@ -6,7 +6,7 @@ import pytest
 
 from jaxinfer import AsyncLLM, CompletionOutput
 from jaxinfer.sampling_params import RequestOutputKind
-from tests.helpers import bits, generate, params, random_ids, small_llm
+from tests.support.helpers import bits, generate, params, random_ids, small_llm
 
 DELTA, CUMULATIVE, FINAL_ONLY = (RequestOutputKind[name] for name in ("DELTA", "CUMULATIVE", "FINAL_ONLY"))
 ENDLESS = params(max_tokens=1200)
@@ -25,7 +25,7 @@ def run(coroutine):
 
 
 def held_pages(llm):
-    return llm._call(lambda: sum(llm._core.engine.scheduler.pool.holders))
+    return llm._instance.worker.call(lambda: sum(llm._instance.loop.engine.scheduler.pool.holders))
 
 
 async def collect(stream):
@@ -50,12 +50,12 @@ def joined(deltas):
 @contextmanager
 def paced(llm):
     """Each step waits for a release, so the reader sees them one at a time however slow it is."""
-    turns, step = threading.Semaphore(3), llm._core.step
-    llm._core.step = lambda: (turns.acquire(timeout=0.2), step())
+    turns, step = threading.Semaphore(3), llm._instance.loop._step
+    llm._instance.loop._step = lambda: (turns.acquire(timeout=0.2), step())
     try:
         yield turns
     finally:
-        del llm._core.step
+        del llm._instance.loop._step
 
 
 async def step_by_step(engine, prompt, sampling):
@@ -211,7 +211,7 @@ def test_a_dead_engine_fails_its_requests(llm, engine, monkeypatch):
         await engine.check_health()
         stream = engine.generate("a", ENDLESS)
         await anext(stream)
-        monkeypatch.setattr(llm._core.runner, "launch", lambda step: 1 / 0)
+        monkeypatch.setattr(llm._instance.runner, "launch", lambda step: 1 / 0)
         for doomed in (collect(stream), collect(engine.generate("b", params())), engine.check_health()):
             with pytest.raises(RuntimeError, match="dead: it raised ZeroDivisionError"):
                 await doomed
@@ -232,6 +232,6 @@ def test_shutdown_aborts_and_then_refuses(engine):
 
 
 def test_an_engine_on_several_processes_is_refused(llm, monkeypatch):
-    monkeypatch.setattr(llm._core, "spans_hosts", True)
+    monkeypatch.setitem(vars(llm._instance.description), "spans_hosts", True)
     with pytest.raises(ValueError, match="spans several processes"):
         AsyncLLM.from_llm(llm)

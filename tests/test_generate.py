@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
-from jaxinfer import LLM, SamplingParams, client
-from jaxinfer.cli import engine_options
+from jaxinfer import LLM, SamplingParams
 from jaxinfer.generate import main, make_parser
+from jaxinfer.instance import instance
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.options.flags import engine_options
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +20,13 @@ def llm(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def shared_client():
-    return functools.cache(client.Client)
+def shared_instance():
+    return functools.cache(instance.Instance)
 
 
 @pytest.fixture
-def generate(tiny_model, shared_client, monkeypatch, capsys):
-    monkeypatch.setattr(client, "Client", shared_client)
+def generate(tiny_model, shared_instance, monkeypatch, capsys):
+    monkeypatch.setattr(instance, "Instance", shared_instance)
 
     def generate(*flags):
         assert main(["--model", tiny_model, "--prompt", "Hello", *map(str, flags)]) == 0
@@ -67,9 +69,10 @@ def test_seeds_repeat_and_replay_a_sampled_run(generate, caplog):
     assert text == generate("--max-tokens", 20, "--request-seed", reported)
 
 
-def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shared_client, monkeypatch):
-    core = shared_client(tiny_model, client.EngineOptions()).core
-    monkeypatch.setattr(core, "sampling_defaults", {"temperature": 0, "max_tokens": 5})
+def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shared_instance, monkeypatch):
+    defaults = shared_instance(tiny_model, EngineOptions()).description.sampling_defaults
+    monkeypatch.setitem(defaults, "temperature", 0)
+    monkeypatch.setitem(defaults, "max_tokens", 5)
     for flags, count in (([], 5), (["--max_tokens=12"], 12)):
         (result,) = llm.generate("Hello", SamplingParams(temperature=0, max_tokens=count))
         assert generate(*flags) == result.outputs[0].text
@@ -106,7 +109,7 @@ def test_vllms_spellings_are_taken_and_values_stay_text():
     ],
 )
 def test_bad_flags_are_refused_before_the_model_loads(flags, message, monkeypatch):
-    monkeypatch.setattr(client, "Client", lambda *_: pytest.fail("loaded the model"))
+    monkeypatch.setattr(instance, "Instance", lambda *_: pytest.fail("loaded the model"))
     with pytest.raises(ValueError, match=message):
         main(flags.split())
 
@@ -129,7 +132,7 @@ def test_help_and_errors_are_short_and_import_no_jax(flags, status, message):
 
 
 def test_ctrl_c_and_a_closed_pipe_exit_quietly():
-    start = "import signal; from jaxinfer.cli import run_command; run_command(lambda: "
+    start = "import signal; from jaxinfer.system.command import run_command; run_command(lambda: "
     interrupted = python("-c", start + "signal.raise_signal(signal.SIGINT))")
     assert (interrupted.returncode, interrupted.stderr) == (130, "")
     reader, writer = os.pipe()

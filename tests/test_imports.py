@@ -1,20 +1,34 @@
 """Imports go one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FRONT_ENDS = ["jaxinfer.llm", "jaxinfer.async_llm", "jaxinfer.client", "jaxinfer.core", "jaxinfer.serve"]
+# A part of jaxinfer may import only from itself and from later lines.
+ORDER = [
+    "generate",
+    "batch serve verify eval",
+    "async_llm",
+    "llm",
+    "instance",
+    "runtime",
+    "engine",
+    "checkpoint",
+    "text",
+    "models",
+    "sampling_params inputs outputs kv_bundle",
+    "options",
+    "system",
+]
+LEVELS = {part: level for level, line in enumerate(ORDER) for part in line.split()}
 FORBIDDEN = {
     "pallas_kernels": ["jaxinfer", "convert", "torch"],
     "jaxinfer": ["convert", "scripts", "tests", "torch"],
-    "jaxinfer/engine": ["jax", "flax", "pallas_kernels", "jaxinfer.runtime", "jaxinfer.models", *FRONT_ENDS],
-    "jaxinfer/models": ["jaxinfer.runtime", "jaxinfer.engine", "jaxinfer.checkpoint", *FRONT_ENDS],
-    "jaxinfer/checkpoint": ["jaxinfer.runtime", "jaxinfer.engine", *FRONT_ENDS],
-    "jaxinfer/text": ["jax", "jaxinfer.runtime", "jaxinfer.engine", *FRONT_ENDS],
-    "jaxinfer/runtime": FRONT_ENDS,
+    "jaxinfer/engine": ["jax", "flax", "pallas_kernels", "jaxinfer.models"],
+    "jaxinfer/text": ["jax", "jaxinfer.models"],
 }
 
 
@@ -27,8 +41,41 @@ def imports_of(file):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+@pytest.fixture(scope="module")
+def graph():
+    """Each of our modules, with those of them that it imports."""
+    packages = ("convert", "jaxinfer", "pallas_kernels")
+    files = {
+        ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+        for package in packages
+        for file in (ROOT / package).rglob("*.py")
+    }
+    del files["jaxinfer"]  # it only re-exports the public names
+
+    def module_of(name):
+        return name if name in files else name.rpartition(".")[0]
+
+    return {name: set(map(module_of, imports_of(file))) & files.keys() for name, file in files.items()}
+
+
+def test_each_part_imports_only_from_those_below_it(graph):
+    parts = {name: name.split(".")[1] for name in graph if name.startswith("jaxinfer.")}
+    assert set(parts.values()) == LEVELS.keys()
+    upward = [
+        (name, other)
+        for name, part in parts.items()
+        for other in graph[name] & parts.keys()
+        if parts[other] != part and LEVELS[parts[other]] <= LEVELS[part]
+    ]
+    assert upward == []
+
+
+def test_no_imports_form_a_circle(graph):
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
 @pytest.mark.parametrize("package", FORBIDDEN)
-def test_a_package_imports_nothing_above_it(package):
+def test_a_package_does_without_what_it_must_not_need(package):
     found = [(file.name, name) for file in (ROOT / package).rglob("*.py") for name in imports_of(file)]
     assert found
     forbidden = tuple(f"{name}." for name in FORBIDDEN[package])

@@ -14,8 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from jaxinfer import LLM, SamplingParams, TokensPrompt
-from tests.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
-from tests.tiny import BOS, END_OF_TURN, EOS, save_model
+from tests.support.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.support.tiny import BOS, END_OF_TURN, EOS, save_model
 
 PROMPT = random_ids(0, 40)
 
@@ -313,20 +313,9 @@ def test_nothing_compiles_after_warm_up_and_a_second_start_only_loads(llm, tiny_
     assert second.stats.compile_cache_hits == second.stats.compilations == compilations
 
 
-def test_a_job_is_not_finished_until_its_last_token_is_fully_recorded(llm, monkeypatch):
-    from jaxinfer.engine.request import Request
-
-    job, logprobs_at, seen = llm._core.intake.generation(PROMPT, params()), Request.logprobs_at, []
-    monkeypatch.setattr(
-        Request, "logprobs_at", lambda *args: (seen.append(job.finished), logprobs_at(*args))[1]
-    )
-    llm._run([job], type(job).output, use_tqdm=False)
-    assert seen == [False] * 12  # what another thread could have seen
-
-
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
 def test_the_llm_works_as_before_after_ctrl_c_or_a_failed_step(llm, monkeypatch, failure, press_ctrl_c):
-    prompts, runner = [random_ids(i, 300) for i in range(3)], llm._core.runner
+    prompts, runner = [random_ids(i, 300) for i in range(3)], llm._instance.runner
     expected, launch, steps = bits(generate(llm, prompts)), runner.launch, iter(range(10**6))
     llm.reset_prefix_cache()
 

@@ -158,7 +158,11 @@ def _line_items(text: TextIO, format: str) -> Iterator[Item]:
 
 
 def _array_items(text: TextIO, path: Path) -> Iterator[Item]:
-    """Uses the parser that lines use, so that an item means the same in both forms and knows its line."""
+    """Uses the parser that lines use, so that an item means the same in both forms and knows its line.
+
+    Streaming parsers do not: ijson refuses -Infinity and 64-bit seeds, and in json-stream one lone
+    surrogate fails the whole file.
+    """
 
     def broken(line: int, cause: str) -> ValueError:
         return ValueError(

@@ -15,10 +15,12 @@ from jaxinfer.batch.input_file import InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.records import error_fields, make_stamp, result_fields, run_fields
 from jaxinfer.batch.tasks import ENLARGE_POOL, NOT_FINITE, Settings, Task
-from jaxinfer.jobs import Job
+from jaxinfer.instance.jobs import Job
+from jaxinfer.instance.stream import BlockingStream
+from jaxinfer.outputs import RequestOutput
 
 if TYPE_CHECKING:
-    from jaxinfer.client import Client
+    from jaxinfer.instance.instance import Instance
 
 logger = logging.getLogger("jaxinfer")
 
@@ -48,18 +50,17 @@ class _Tally:
         )
 
 
-def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: Callable[[], Client]) -> int:
+def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: Callable[[], Instance]) -> int:
     """Returns the exit status: 1 if any record, old or new, is an error or ends in one."""
     stamp = make_stamp(output.format(), source.digest, asdict(settings))
     output.check_stamp(stamp)
-    client = load()
-    core = client.core
-    stamp["fingerprint"] = core.fingerprint
+    instance = load()
+    stamp["fingerprint"] = instance.fingerprint
     output.check_stamp(stamp)
     # A flag that this model cannot honour is one refusal, not an error for every item.
-    settings.job(core, 0, {"prompt_token_ids": [0], "max_tokens": None})
+    settings.job(instance, 0, {"prompt_token_ids": [0], "max_tokens": None})
 
-    tasks = (settings.task(core, index, item) for index, item in enumerate(source))
+    tasks = (settings.task(instance, index, item) for index, item in enumerate(source))
     kept, tally = 0, _Tally()
     for record, task in zip(output.whole_records(stamp, source.count), tasks, strict=False):
         _check_still_holds(record, task, output)
@@ -68,14 +69,11 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
     output.drop_torn_line()
 
     bar = tqdm(desc="Processed prompts", total=source.count, initial=kept, disable=None)
-    with bar, closing(_finished_in_order(client, tasks)) as finished:
-        for task in finished:
-            if isinstance(task.outcome, Job):
-                fields = result_fields(task.outcome.output())
-            else:
-                fields = error_fields(task.item, task.outcome)
+    with bar, closing(_finished_in_order(instance, tasks)) as finished:
+        for task, result in finished:
+            fields = error_fields(task.item, result) if isinstance(result, str) else result_fields(result)
             if task.index_in_file == 0:
-                fields |= run_fields(stamp["format"], asdict(settings), core.fingerprint_parts)
+                fields |= run_fields(stamp["format"], asdict(settings), instance.fingerprint_parts)
             output.append({**stamp, "index": task.index_in_file, "id": task.id, **fields})
             tally.add(fields, task.item.line)
             bar.update()
@@ -101,8 +99,7 @@ def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -
         if holds and record.get("line") != task.item.line:
             raise output.mismatch("from an input with other line numbers. Resume with the same --input")
     else:
-        first = task.outcome.samples[0]
-        room = first.max_length - first.prompt_length
+        room = task.outcome.asked.room
         try:
             holds = "error" not in record and all(
                 len(sample["token_ids"]) <= room
@@ -119,15 +116,17 @@ def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -
         )
 
 
-def _finished_in_order(client: Client, tasks: Iterator[Task]) -> Generator[Task]:
-    seats = client.core.layout.limits.seats
+def _finished_in_order(
+    instance: Instance, tasks: Iterator[Task]
+) -> Generator[tuple[Task, RequestOutput | str]]:
+    """Each task with its output or its error. It reads only so far ahead as keeps the engine full."""
+    seats, stream = instance.description.layout.limits.seats, BlockingStream([])
     window: deque[Task] = deque()
-    running: list[Job] = []
+    outputs: dict[Job, RequestOutput] = {}
     held = 0
-    try:
+    with instance.running(stream):
         while True:
-            running = [job for job in running if not job.finished]
-            fresh, submitted = [], sum(len(job.samples) for job in running)
+            fresh, submitted = [], sum(len(job.samples) for job in stream.jobs.values())
             while submitted < _SUBMITTED_PER_SEAT * seats and held < _HELD_PER_SEAT * seats:
                 if (task := next(tasks, None)) is None:
                     break
@@ -138,16 +137,12 @@ def _finished_in_order(client: Client, tasks: Iterator[Task]) -> Generator[Task]
                     submitted += _size(task)
             if not window:
                 return
-            if fresh:
-                running += fresh
-                client.submit(fresh)
-            if running:
-                client.step()
-            while window and (isinstance(head := window[0].outcome, str) or head.finished):
+            instance.submit(stream, stream.add(fresh))
+            if running := dict(stream.jobs):
+                outputs |= {running[place]: output for place, output in stream.read().items()}
+            while window and (isinstance(head := window[0].outcome, str) or head in outputs):
                 held -= _size(window[0])
-                yield window.popleft()
-    finally:
-        client.worker.start(client.core.abort, running)
+                yield window.popleft(), head if isinstance(head, str) else outputs.pop(head)
 
 
 def _size(task: Task) -> int:

@@ -6,13 +6,13 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxinfer._values import as_text, as_token_ids
 from jaxinfer.batch.input_file import Item
-from jaxinfer.jobs import Job, derive_seed
+from jaxinfer.instance.jobs import Job, derive_seed
+from jaxinfer.options.values import as_text, as_token_ids
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from jaxinfer.core import Core
+    from jaxinfer.instance.instance import Instance
 
 DEFAULT_MAX_TOKENS = 256  # SamplingParams' 16 is too short for an answer
 NOT_FINITE = "The model's values stopped being finite. Check its weights, or try --dtype float32."
@@ -35,18 +35,15 @@ class Settings:
     chat: bool
     seed: int
 
-    def sampling_fields(self, core: Core) -> dict[str, Any]:
-        return {"max_tokens": DEFAULT_MAX_TOKENS} | core.sampling_defaults | self.sampling
-
-    def task(self, core: Core, index: int, item: Item) -> Task:
+    def task(self, instance: Instance, index: int, item: Item) -> Task:
         item_id = None
         try:
             item_id = _checked_id(item.fields.get("id"))
-            return Task(index, item, item_id, item.problem or self.job(core, index, item.fields))
+            return Task(index, item, item_id, item.problem or self.job(instance, index, item.fields))
         except ValueError as error:
             return Task(index, item, item_id, str(error))
 
-    def job(self, core: Core, index: int, fields: dict[str, Any]) -> Job:
+    def job(self, instance: Instance, index: int, fields: dict[str, Any]) -> Job:
         # Exported tables fill their gaps with null. For max_tokens it has a meaning of its own.
         own = {key: value for key, value in fields.items() if value is not None or key == "max_tokens"}
         own.pop("id", None)
@@ -57,21 +54,22 @@ class Settings:
                 'Give exactly one of "prompt", "prompt_token_ids" and "messages".'
             )
         own = {key: _whole(value) for key, value in own.items()}
-        params = SamplingParams(**self.sampling_fields(core) | own).checked()
+        defaults = {"max_tokens": DEFAULT_MAX_TOKENS, **instance.description.sampling_defaults}
+        params = SamplingParams(**defaults | self.sampling | own).checked()
         if params.seed is None:
             # The engine would count submissions, which a resumed run starts again.
             params.seed = derive_seed(self.seed, index)
 
         ((key, prompt),) = prompts.items()
         if key == "prompt_token_ids":
-            return core.intake.generation(as_token_ids(key, prompt), params)
+            return instance.intake.generation(as_token_ids(key, prompt), params)
         if key == "prompt":
             text = as_text(key, prompt)
             if not (self.chat and text):
-                return core.intake.generation(text, params)
+                return instance.intake.generation(text, params)
             prompt = [{"role": "user", "content": text}]
-        rendered = core.intake.require_tokenizer("A chat").render_chat(prompt)
-        return core.intake.generation(rendered, params, add_special_tokens=False)
+        rendered = instance.description.require_tokenizer("A chat").render_chat(prompt)
+        return instance.intake.generation(rendered, params, add_special_tokens=False)
 
 
 def _whole(value: Any) -> Any:

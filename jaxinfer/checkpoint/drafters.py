@@ -12,7 +12,7 @@ from jaxinfer.checkpoint.tensors import LazyTensors
 from jaxinfer.checkpoint.tokenizer_files import find_tokenizer
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
-from jaxinfer.speculative_config import SpeculativeConfig, as_draft_count
+from jaxinfer.options.speculative import SpeculativeConfig, as_draft_count
 from jaxinfer.text.tokenizer import Tokenizer
 
 

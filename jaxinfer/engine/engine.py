@@ -1,11 +1,11 @@
-"""The loop: schedule a step, launch it, and record the step before it while the device works."""
+"""One step: schedule it, launch it, and record the step before it while the device works."""
 
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,8 +35,15 @@ class Readout:
     report: Sequence[Any] | None = None  # each token's value and rank, and the top ids and values
 
 
+class Launched(NamedTuple):
+    readouts: Sequence[Readout] = ()
+    verdicts: Any = (
+        None  # if the step has drafts: for each row, whether it counts, and whether it had a draft
+    )
+
+
 class Launcher(Protocol):
-    def launch(self, step: Step) -> list[Readout]: ...
+    def launch(self, step: Step) -> Launched: ...
 
 
 class Engine:
@@ -48,7 +55,7 @@ class Engine:
         self._speculator = speculation and Speculator(speculation, self.scheduler, stats)
         self.unfinished: set[Request] = set()
         self.overlap = True  # without it, each step is read before the next is scheduled
-        self._in_flight: tuple[Step, list[Readout]] = Step(), []
+        self._in_flight = Step(), Launched()
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -59,72 +66,71 @@ class Engine:
         """Ends those that have not finished, and frees the pages that any has kept."""
         for request in requests:
             if request in self.unfinished:
-                request.finish_reason = "abort"
+                request.result.finish_reason = "abort"
                 self._retire(request)
             self.scheduler.release_kept(request)
 
-    def step(self) -> None:
-        step = self.scheduler.schedule()
+    def step(self) -> tuple[list[Request], Iterable[Request]]:
+        """Returns the requests that it admitted, and those whose results grew."""
+        step, launched = self.scheduler.schedule(), Launched()
+        admitted = [span.request for span in step.admitted]
         if self._speculator:
             self._speculator.extend(step)
-        readouts = []
-        if step.chunks:
-            readouts = self._launcher.launch(step)
+        if step.spans:
+            launched = self._launcher.launch(step)
             self._stats.steps += 1
-            self._stats.computed_tokens += sum(chunk.count for chunk in step.chunks)
+            self._stats.computed_tokens += sum(span.count for span in step.spans)
         if self.overlap:
-            (step, readouts), self._in_flight = self._in_flight, (step, readouts)
-        kept = (
-            iter(self._speculator.settle(step))
-            if self._speculator and step.drafts
-            else itertools.repeat(True)
-        )
-        for readout in readouts:
-            self._record(readout, kept)
+            (step, launched), self._in_flight = self._in_flight, (step, launched)
+        kept: Iterator[bool] = itertools.repeat(True)
+        if self._speculator and step.drafts:
+            kept = iter(self._speculator.settle(step, launched.verdicts))
+        changed = [request for readout in launched.readouts for request in self._record(readout, kept)]
+        return admitted, dict.fromkeys(changed)
 
-    def _record(self, readout: Readout, kept: Iterator[bool]) -> None:
+    def _record(self, readout: Readout, kept: Iterator[bool]) -> Iterator[Request]:
         tokens = [] if readout.tokens is None else np.asarray(readout.tokens).tolist()
         values, ranks, top_ids, top_values = map(np.asarray, readout.report or [()] * 4)
-        values, ranks = values.tolist(), ranks.tolist()
+        values, ranks, draws = values.tolist(), ranks.tolist(), readout.purpose is Purpose.DRAW
 
         def log(request: Request, row: int, logprobs: list, start: int, top: int) -> None:
             best = top_ids[row, :top].tolist(), top_values[row, :top].tolist()
             logprobs.append(request.logprobs_at(start + len(logprobs), values[row], ranks[row], *best))
 
         for row, request in enumerate(readout.requests):
-            if not next(kept) or request.finish_reason:  # a wrong draft, or it ended meanwhile
+            asked, result = request.asked, request.result
+            if not next(kept) or result.finish_reason:  # a wrong draft, or it ended meanwhile
                 continue
-            draws = readout.purpose is Purpose.DRAW
-            request.unread -= draws
+            request.progress.unread -= draws
             if (tokens if draws else ranks)[row] == NOT_FINITE:
                 request.fail()
             elif draws:
                 request.append(tokens[row])
                 self._stats.generated_tokens += 1
-                if request.params.logprobs is not None:
-                    log(request, row, request.output_logprobs, request.prompt_length, request.params.logprobs)
-            elif readout.purpose is Purpose.SCORE_PROMPT:
-                log(request, row, request.prompt_logprobs, 1, request.params.prompt_logprobs or 0)
-            else:
+                if asked.params.logprobs is not None:
+                    log(request, row, result.output_logprobs, asked.prompt_length, asked.params.logprobs)
+            elif readout.purpose is Purpose.SCORE_OUTPUT:
                 request.add_score(values[row], greedy_token=tokens[row])
-            if request.finish_reason:
+            elif result.prompt_logprobs is not None:
+                log(request, row, result.prompt_logprobs, 1, asked.params.prompt_logprobs or 0)
+            if result.finish_reason:
                 _warn_if_cut_short(request)
                 self._retire(request)
+            yield request
 
     def _retire(self, request: Request) -> None:
         self.unfinished.remove(request)
         self.scheduler.remove(request)
-        request.done = True
 
 
 def _warn_if_cut_short(request: Request) -> None:
-    if request.finish_reason == "error":
+    if request.result.finish_reason == "error":
         logger.warning(
             'A request ended with finish_reason="error", since the model\'s values became NaN or infinite. '
             "Check the weights: those of a training run may have diverged."
         )
-    elif request.finish_reason == "length" and request.stop_reason == KV_POOL:
+    elif request.result.finish_reason == "length" and request.result.stop_reason == KV_POOL:
         logger.warning(
-            f"An output was cut short at {request.max_length} tokens with its prompt, all that the KV pool "
-            f'holds (stop_reason="{KV_POOL}"). Enlarge the pool, or set max_tokens or max_model_len.'
+            f"An output was cut short at {request.asked.max_length} tokens with its prompt, all that the KV "
+            f'pool holds (stop_reason="{KV_POOL}"). Enlarge the pool, or set max_tokens or max_model_len.'
         )

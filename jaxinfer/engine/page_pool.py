@@ -21,10 +21,10 @@ def extend_hashes(
 
 
 class PagePool:
-    """Page p is on rank `p % ranks`. A sequence takes `run` pages from each rank in turn, starting at any."""
+    """Page p is on rank `p % ranks`. A sequence takes a segment from each rank in turn, starting at any."""
 
-    def __init__(self, size: int, ranks: int = 1, run: int = 1) -> None:
-        self.holders, self._ranks, self._run = [0] * size, ranks, run
+    def __init__(self, size: int, ranks: int = 1, segment_pages: int = 1) -> None:
+        self.holders, self._ranks, self._segment_pages = [0] * size, ranks, segment_pages
         # For each rank, the next to be reused first. They may still be cached.
         self._free = [OrderedDict.fromkeys(range(rank, size, ranks)) for rank in range(ranks)]
         self.free: Mapping[int, None] = ChainMap(*self._free) if ranks > 1 else self._free[0]
@@ -35,7 +35,7 @@ class PagePool:
         self.drafted: set[int] = set()  # those that a draft model has read
 
     def _rank(self, first_page: int, index: int) -> int:
-        return (first_page + index // self._run) % self._ranks
+        return (first_page + index // self._segment_pages) % self._ranks
 
     def lookup(self, hashes: Sequence[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""

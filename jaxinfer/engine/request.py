@@ -1,7 +1,8 @@
-"""One sequence on its way through the engine."""
+"""One sequence on its way through the engine: what was asked, where it stands, and what came out."""
 
 import math
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jaxinfer.outputs import Logprob
@@ -12,34 +13,39 @@ from jaxinfer.text.tokenizer import Tokenizer
 KV_POOL = "kv_pool"
 
 
-@dataclass(eq=False, slots=True)
-class Request:
-    """Generates until it has `max_length` tokens. If it starts with that many, it only scores them."""
+@dataclass(frozen=True, slots=True)
+class Asked:
+    """The same for all samples of a prompt."""
 
-    token_ids: array  # of int32: the prompt, then the output that has been read back
     prompt_length: int
     max_length: int
     params: SamplingParams
-    seed: int = 0
     limited_by_pool: bool = False  # whether `max_length` is just what the KV pool holds
     eos_token_id: int | None = None  # ends the request with no stop reason
     stop_ids: frozenset[int] = frozenset()  # all ids that end the request
     early_banned_ids: frozenset[int] = frozenset()  # those that min_tokens rules out
-    bad_words: list[list[int]] = field(default_factory=list)
+    bad_words: Sequence[list[int]] = ()
     tokenizer: Tokenizer | None = None  # None if no text is wanted
-    detokenizer: Detokenizer | None = None
-    scores_prompt: bool = False
-    unscored: range = range(0)  # given tokens whose logprobs are wanted and not yet dispatched
     cache_salt: str | None = None  # only requests with the same salt share pages
     keeps_pages: bool = False  # once all is computed, its pages move to `kept_pages`
 
-    # The scheduler runs a step ahead of the results, so these count work that was dispatched.
+    @property
+    def room(self) -> int:
+        """The most tokens that an output can have."""
+        return self.max_length - self.prompt_length
+
+
+@dataclass(slots=True)
+class Progress:
+    """The scheduler runs a step ahead of the results, so this counts work that was launched."""
+
     seat: int | None = None
-    computed: int = 0
-    unread: int = 0  # tokens drawn on the device
+    computed: int = 0  # positions that have their KV
+    unread: int = 0  # tokens that are drawn on the device, and not yet in `token_ids`
+    unscored: range = range(0)  # given tokens whose logprobs are still wanted
     pages: list[int] = field(default_factory=list)
     kept_pages: list[int] = field(default_factory=list)  # held until the request is aborted
-    published_pages: int = 0
+    published_pages: int = 0  # those that the prefix cache knows
     page_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # at first admission
 
@@ -47,60 +53,73 @@ class Request:
     unsettled: int = 0  # drafts that `computed` and `unread` count, but that may yet be rejected
     imported: int = 0  # positions up to the end of its last imported page
     undrafted: int = 0  # its last computed positions that a draft model has not read
-    drafted_pages: int = 0
+    drafted_pages: int = 0  # its first pages, in which the draft model has KV too
 
-    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # from the second token on
+
+@dataclass(slots=True)
+class Result:
+    """Its lists only grow, so other threads may read their starts."""
+
+    detokenizer: Detokenizer | None = None
+    prompt_logprobs: list[dict[int, Logprob]] | None = None  # from the second token on, if wanted
     output_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)  # of a given output
     is_greedy: bool = True  # whether every scored output token was the likeliest
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    done: bool = False  # set last, so that other threads see only whole results
-    error: BaseException | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Generates until it has `max_length` tokens. If it starts with that many, it only scores them."""
+
+    asked: Asked
+    token_ids: array  # of int32: the prompt, then the output that has been read back
+    seed: int = 0
+    progress: Progress = field(default_factory=Progress)
+    result: Result = field(default_factory=Result)
 
     @property
     def length(self) -> int:
-        return len(self.token_ids) + self.unread
+        return len(self.token_ids) + self.progress.unread
 
     @property
     def uncomputed(self) -> int:
         """The last token of all needs no KV."""
-        return min(len(self.token_ids) + self.unread, self.max_length - 1) - self.computed
+        progress = self.progress
+        return min(len(self.token_ids) + progress.unread, self.asked.max_length - 1) - progress.computed
 
     def append(self, token_id: int) -> None:
         """Take a drawn token, and set the finish reason if it ends the request."""
+        asked, result, has_text = self.asked, self.result, True
         self.token_ids.append(token_id)
-        has_text = True
-        if token_id in self.stop_ids:
-            self.finish_reason = "stop"
-            self.stop_reason = None if token_id == self.eos_token_id else token_id
-            has_text = self.params.include_stop_str_in_output
-        elif len(self.token_ids) == self.max_length:
-            self.finish_reason, self.stop_reason = "length", KV_POOL if self.limited_by_pool else None
-        if (
-            has_text
-            and self.detokenizer
-            and (stop := self.detokenizer.add(token_id))
-            and self.finish_reason != "stop"
-        ):
-            self.finish_reason, self.stop_reason = "stop", stop
+        if token_id in asked.stop_ids:
+            result.finish_reason = "stop"
+            result.stop_reason = None if token_id == asked.eos_token_id else token_id
+            has_text = asked.params.include_stop_str_in_output
+        elif len(self.token_ids) == asked.max_length:
+            result.finish_reason, result.stop_reason = "length", KV_POOL if asked.limited_by_pool else None
+        stop = has_text and result.detokenizer and result.detokenizer.add(token_id)
+        if stop and result.finish_reason != "stop":
+            result.finish_reason, result.stop_reason = "stop", stop
 
     def add_score(self, value: float, greedy_token: int) -> None:
-        position = self.prompt_length + len(self.scores)
-        self.scores.append(value)
-        self.is_greedy &= self.token_ids[position] == greedy_token
-        if position == self.max_length - 1:
-            self.finish_reason = "length"
+        result = self.result
+        result.is_greedy &= self.token_ids[self.asked.prompt_length + len(result.scores)] == greedy_token
+        result.scores.append(value)
+        if len(result.scores) == self.asked.room:
+            result.finish_reason = "length"
 
     def fail(self) -> None:
         """The model's values are not finite. Given tokens that have no logprob yet get NaN."""
-        if self.scores_prompt:
-            for position in range(1 + len(self.prompt_logprobs), self.prompt_length):
-                self.prompt_logprobs.append(self.logprobs_at(position, math.nan, None, [], []))
-        if len(self.token_ids) == self.max_length:  # it only scores
-            self.scores += [math.nan] * (self.max_length - self.prompt_length - len(self.scores))
-            self.is_greedy = False
-        self.finish_reason = "error"
+        asked, result = self.asked, self.result
+        if result.prompt_logprobs is not None:
+            for position in range(1 + len(result.prompt_logprobs), asked.prompt_length):
+                result.prompt_logprobs.append(self.logprobs_at(position, math.nan, None, [], []))
+        if len(self.token_ids) == asked.max_length:  # it only scores
+            result.scores += [math.nan] * (asked.room - len(result.scores))
+            result.is_greedy = False
+        result.finish_reason = "error"
 
     def logprobs_at(
         self, position: int, value: float, rank: int | None, top_ids: list[int], top_values: list[float]
@@ -109,8 +128,8 @@ class Request:
         entries = {self.token_ids[position]: Logprob(value, rank)}
         for place, token in enumerate(top_ids):
             entries[token] = Logprob(top_values[place], place + 1)
-        if self.tokenizer:
+        if tokenizer := self.asked.tokenizer:
             before = self.token_ids[max(0, position - 3) : position]
             for token, entry in entries.items():
-                entry.decoded_token = self.tokenizer.token_text(token, before)
+                entry.decoded_token = tokenizer.token_text(token, before)
         return entries

@@ -6,7 +6,7 @@ scheduled counts as done: its pages may be published, read and even given to ano
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxinfer.engine.page_pool import PagePool, extend_hashes
 from jaxinfer.engine.request import Request
@@ -22,16 +22,16 @@ class Limits:
     chunk_alignment: int = 1
     prefix_caching: bool = True
     ranks: int = 1  # the devices that share the pages out
-    run: int = 1  # pages that a request takes from one rank before it moves to the next
+    segment_pages: int = 1  # pages that a request takes from one rank before it moves to the next
 
     @property
     def longest(self) -> int:
         """The tokens that one request can hold."""
-        laps, rest = divmod(self.pages // self.ranks, self.run)
-        return (laps * self.ranks * self.run + rest) * self.page_size
+        stripes, rest = divmod(self.pages // self.ranks, self.segment_pages)
+        return (stripes * self.ranks * self.segment_pages + rest) * self.page_size
 
 
-class Chunk(NamedTuple):
+class Span(NamedTuple):
     """`count` tokens of a request from `position` on, placed from `row` on."""
 
     request: Request
@@ -45,23 +45,22 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Step:
-    """The first `decodes` chunks have one row each. Every later one starts at an aligned row."""
+    """The first `decodes` spans have one row each. Every later one starts at an aligned row."""
 
-    chunks: list[Chunk] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     decodes: int = 0
     rows: int = 0
-    admitted: list[Chunk] = field(default_factory=list)
+    admitted: list[Span] = field(default_factory=list)
     grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of a new page
-    # With speculation: who gets how many drafts, what the drafter must read first, and the device's answer.
+    # With speculation: who gets how many drafts, and the spans that the drafter must read first.
     drafts: list[tuple[Request, int]] = field(default_factory=list)
     catch_up: list[tuple[int | None, int, int, int]] = field(default_factory=list)
-    verdicts: Any = None
 
 
 class Scheduler:
     def __init__(self, limits: Limits, stats: Stats) -> None:
         self.limits, self._stats = limits, stats
-        self.pool = PagePool(limits.pages, limits.ranks, limits.run)
+        self.pool = PagePool(limits.pages, limits.ranks, limits.segment_pages)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         self._free_seats = list(reversed(range(limits.seats)))
@@ -71,24 +70,26 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self.waiting.pop(request, None)
-        if request.seat is not None:
+        if request.progress.seat is not None:
             self._unseat(request)
 
     def release_kept(self, request: Request) -> None:
-        self.pool.release(request.kept_pages)
-        request.kept_pages = []
+        self.pool.release(request.progress.kept_pages)
+        request.progress.kept_pages = []
 
     def schedule(self) -> Step:
         behind = [(request, request.uncomputed) for request in self.running]
-        for request in [request for request, count in behind if not (count or request.unsettled)]:
+        for request in [request for request, count in behind if not (count or request.progress.unsettled)]:
             self._unseat(request)
         step, preemptions = Step(), self._stats.preemptions
         for request, count in behind:
             if not count:
                 continue
-            if request.seat is None or not (room := self._room(step, count)):
+            if request.progress.seat is None or not (room := self._room(step, count)):
                 break
-            if request.computed < len(request.pages) * self.limits.page_size or self._grow(request, step):
+            if request.progress.computed < len(request.progress.pages) * self.limits.page_size or self._grow(
+                request, step
+            ):
                 self._place(request, room, step)
         while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
             if not self._admit(next(iter(self.waiting)), step):
@@ -96,7 +97,7 @@ class Scheduler:
         return step
 
     def _first_row(self, step: Step, count: int) -> int:
-        if count == 1 and step.decodes == len(step.chunks):
+        if count == 1 and step.decodes == len(step.spans):
             return step.rows
         return step.rows + -step.rows % self.limits.chunk_alignment
 
@@ -105,17 +106,18 @@ class Scheduler:
         return wanted if wanted <= room else max(room, 0)
 
     def _place(self, request: Request, count: int, step: Step) -> None:
-        row, start, end = self._first_row(step, count), request.computed, request.computed + count
-        draws, scored = end == request.length, request.unscored
+        progress = request.progress
+        row, start, end = self._first_row(step, count), progress.computed, progress.computed + count
+        draws, scored = end == request.length, progress.unscored
         if scored:
             scored = scored[: max(0, end + 1 - scored.start)]
-            request.unscored = request.unscored[len(scored) :]
-        step.decodes += count == 1 and step.decodes == len(step.chunks)
-        step.chunks.append(Chunk(request, row, start, count, draws, scored))
+            progress.unscored = progress.unscored[len(scored) :]
+        step.decodes += count == 1 and step.decodes == len(step.spans)
+        step.spans.append(Span(request, row, start, count, draws, scored))
         step.rows = row + count
-        request.computed = end
-        request.unread += draws
-        if end >= (request.published_pages + 1) * self.limits.page_size:
+        progress.computed = end
+        progress.unread += draws
+        if end >= (progress.published_pages + 1) * self.limits.page_size:
             self._publish(request)
 
     def _grow(self, request: Request, step: Step) -> bool:
@@ -131,53 +133,57 @@ class Scheduler:
         return True
 
     def add_page(self, request: Request, step: Step) -> bool:
-        if (page := self.pool.acquire_next(request.pages)) is not None:
-            step.grown.append((request, len(request.pages)))
-            request.pages.append(page)
+        progress = request.progress
+        if (page := self.pool.acquire_next(progress.pages)) is not None:
+            step.grown.append((request, len(progress.pages)))
+            progress.pages.append(page)
         return page is not None
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Takes pages for all known tokens at once, so that a prefill never stalls half done."""
-        if request.unread or not self._room(step, request.uncomputed):
+        progress = request.progress
+        if progress.unread or not self._room(step, request.uncomputed):
             return False
         size, known = self.limits.page_size, request.uncomputed
         # The rows that predict the next token, and any token still to be scored, must run.
-        reusable = (request.unscored.start if request.unscored else known) - 1
+        reusable = (progress.unscored.start if progress.unscored else known) - 1
         wanted = reusable // size if self.limits.prefix_caching else 0
-        extend_hashes(request.page_hashes, request.token_ids, wanted, size, request.cache_salt)
-        cached = self.pool.lookup(request.page_hashes[:wanted])
+        extend_hashes(progress.page_hashes, request.token_ids, wanted, size, request.asked.cache_salt)
+        cached = self.pool.lookup(progress.page_hashes[:wanted])
         pages = self.pool.acquire(cached, -(-known // size) - len(cached))
         if pages is None:
             return False
         del self.waiting[request]
         self.running[request] = None
-        request.seat, request.pages = self._free_seats.pop(), pages
-        request.computed, request.published_pages = len(cached) * size, len(cached)
-        if request.cached_tokens is None:
-            request.cached_tokens = request.computed
-            self._stats.cached_tokens += request.computed
+        progress.seat, progress.pages = self._free_seats.pop(), pages
+        progress.computed, progress.published_pages = len(cached) * size, len(cached)
+        if progress.cached_tokens is None:
+            progress.cached_tokens = progress.computed
+            self._stats.cached_tokens += progress.computed
         self._place(request, self._room(step, request.uncomputed), step)
-        step.admitted.append(step.chunks[-1])
+        step.admitted.append(step.spans[-1])
         return True
 
     def _publish(self, request: Request) -> None:
         """Only tokens that have been read back can name a page."""
-        full = min(request.computed, len(request.token_ids)) // self.limits.page_size
-        if full > request.published_pages and self.limits.prefix_caching:
+        progress = request.progress
+        full = min(progress.computed, len(request.token_ids)) // self.limits.page_size
+        if full > progress.published_pages and self.limits.prefix_caching:
             extend_hashes(
-                request.page_hashes, request.token_ids, full, self.limits.page_size, request.cache_salt
+                progress.page_hashes, request.token_ids, full, self.limits.page_size, request.asked.cache_salt
             )
-            for index in range(request.published_pages, full):
-                self.pool.publish(request.pages[index], request.page_hashes[index])
-            request.published_pages = full
+            for index in range(progress.published_pages, full):
+                self.pool.publish(progress.pages[index], progress.page_hashes[index])
+            progress.published_pages = full
 
     def _unseat(self, request: Request) -> None:
-        assert request.seat is not None
+        progress = request.progress
+        assert progress.seat is not None
         self._publish(request)
-        if request.keeps_pages and not request.uncomputed:
-            request.kept_pages = request.pages
+        if request.asked.keeps_pages and not request.uncomputed:
+            progress.kept_pages = progress.pages
         else:
-            self.pool.release(request.pages)
-        self._free_seats.append(request.seat)
+            self.pool.release(progress.pages)
+        self._free_seats.append(progress.seat)
         del self.running[request]
-        request.seat, request.pages, request.computed = None, [], 0
+        progress.seat, progress.pages, progress.computed = None, [], 0

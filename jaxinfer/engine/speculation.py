@@ -6,11 +6,12 @@ model's own draw. The host runs ahead, so until a step is read it assumes that a
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jaxinfer.engine.request import Request
-from jaxinfer.engine.scheduler import Chunk, Scheduler, Step
+from jaxinfer.engine.scheduler import Scheduler, Span, Step
 from jaxinfer.engine.stats import Stats
 
 PRIOR_ACCEPTANCE = 0.7  # worth one trial, so it prevails again once the evidence has faded
@@ -23,10 +24,10 @@ EXPECTED_TOKENS = 256  # that a request with room for more will go on to generat
 class Costs:
     """In units of reading the model's weights once."""
 
-    of_rows: Callable[[int], float]  # a run of the model, without its attention
+    of_rows: Callable[[int], float]  # a pass of the model, without its attention
     per_prompt_row: float
     per_key: float  # one row's attention to one position
-    draft_share: float  # one pass of the drafter, over a run of the model
+    draft_share: float  # one pass of the drafter, over a pass of the model
 
 
 @dataclass(frozen=True)
@@ -44,62 +45,57 @@ class Speculator:
         self._hits = self._trials = 0.0
 
     def extend(self, step: Step) -> None:
-        for chunk in step.admitted:
-            self._admit(chunk)
+        for span in step.admitted:
+            self._admit(span)
         # A first token never waits for a drafter: neither its own step nor the one launched behind it drafts.
-        decoding = step.chunks and not step.admitted and step.decodes == len(step.chunks)
-        if decoding and all(
-            len(c.request.token_ids) > c.request.prompt_length and c.draws for c in step.chunks
-        ):
+        decoding = step.spans and not step.admitted and step.decodes == len(step.spans)
+        if decoding and all(span.draws and _has_output(span.request) for span in step.spans):
             count = self._best_count(step)
             if count and self._catch_up(step):
                 self._add_drafts(step, count)
         drafted = {request for request, _ in step.drafts}
-        for chunk in step.chunks:
-            chunk.request.undrafted = 1 if chunk.request in drafted else chunk.request.undrafted + chunk.count
+        for span in step.spans:
+            progress = span.request.progress
+            progress.undrafted = 1 if span.request in drafted else progress.undrafted + span.count
 
-    def settle(self, step: Step) -> list[bool]:
+    def settle(self, step: Step, verdicts: Any) -> list[bool]:
         """Reads which rows count. It comes before their tokens, whose stops may publish pages."""
-        kept, proposed = np.asarray(step.verdicts).tolist()
+        kept, proposed = np.asarray(verdicts).tolist()
         stats = self._stats
-        for row, chunk in enumerate(step.chunks):
-            if not chunk.draft:
+        for row, span in enumerate(step.spans):
+            if not span.draft:
                 continue
-            request = chunk.request
-            request.unsettled -= 1
-            request.unread -= not kept[row]
-            request.computed -= not kept[row] and request.seat is not None
-            if request.finish_reason:
+            progress = span.request.progress
+            progress.unsettled -= 1
+            progress.unread -= not kept[row]
+            progress.computed -= not kept[row] and progress.seat is not None
+            if span.request.result.finish_reason:
                 continue
             self._hits += kept[row]
             self._trials += kept[row - 1]
             if proposed[row]:
-                stats.drafts += chunk.draft == 1
+                stats.drafts += span.draft == 1
                 stats.drafted_tokens += 1
-                stats.drafted_by_position[chunk.draft - 1] += 1
+                stats.drafted_by_position[span.draft - 1] += 1
                 stats.accepted_tokens += kept[row]
-                stats.accepted_by_position[chunk.draft - 1] += kept[row]
+                stats.accepted_by_position[span.draft - 1] += kept[row]
         return kept
 
-    def _admit(self, chunk: Chunk) -> None:
-        request, pool, size = chunk.request, self._scheduler.pool, self._scheduler.limits.page_size
-        cached = request.pages[: chunk.position // size]
-        request.imported = size * max(
-            (i + 1 for i, page in enumerate(cached) if page in pool.imported), default=0
-        )
-        request.drafted_pages = next(
-            (i for i, page in enumerate(cached) if page not in pool.drafted), len(cached)
-        )
-        request.undrafted = chunk.position - request.drafted_pages * size
+    def _admit(self, span: Span) -> None:
+        progress, pool, size = span.request.progress, self._scheduler.pool, self._scheduler.limits.page_size
+        cached = list(enumerate(progress.pages[: span.position // size]))
+        progress.imported = size * max((i + 1 for i, page in cached if page in pool.imported), default=0)
+        progress.drafted_pages = next((i for i, page in cached if page not in pool.drafted), len(cached))
+        progress.undrafted = span.position - progress.drafted_pages * size
 
     def _best_count(self, step: Step) -> int:
         """The number of drafts that gives the most tokens for its cost, by recent acceptance."""
-        settings, requests = self._settings, len(step.chunks)
+        settings, requests = self._settings, len(step.spans)
         most = min(settings.drafts, self._rows // requests - 1)
         if (costs := settings.costs) is None:
             return max(most, 1)
         acceptance = (self._hits + PRIOR_ACCEPTANCE) / (self._trials + 1)
-        attention = costs.per_key * sum(chunk.position for chunk in step.chunks)
+        attention = costs.per_key * sum(span.position for span in step.spans)
         backlog = costs.draft_share * costs.per_prompt_row * self._backlog_per_token(step)
 
         def rate(count: int) -> float:
@@ -117,8 +113,11 @@ class Speculator:
         """The tokens that the drafter must first read, spread over those that it can still help with."""
         if not self._settings.lags:
             return 0
-        requests = (chunk.request for chunk in step.chunks)
-        return sum(r.undrafted / min(r.max_length - r.computed, EXPECTED_TOKENS) for r in requests)
+        requests = (span.request for span in step.spans)
+        return sum(
+            r.progress.undrafted / min(r.asked.max_length - r.progress.computed, EXPECTED_TOKENS)
+            for r in requests
+        )
 
     @property
     def _rows(self) -> int:
@@ -129,48 +128,49 @@ class Speculator:
         if not self._settings.lags:
             return True
         limits, row = self._scheduler.limits, 0
-        for request in (chunk.request for chunk in step.chunks):
-            if request.undrafted > 1:  # its first pass reads the last one
+        for progress in (span.request.progress for span in step.spans):
+            if progress.undrafted > 1:  # its first pass reads the last one
                 if row >= limits.step_rows:
                     return False
-                count = min(request.undrafted - 1, limits.step_rows - row)
-                step.catch_up.append((request.seat, row, count, -request.undrafted))
-                request.undrafted -= count
+                count = min(progress.undrafted - 1, limits.step_rows - row)
+                step.catch_up.append((progress.seat, row, count, -progress.undrafted))
+                progress.undrafted -= count
                 row += count + -count % limits.chunk_alignment
-        return all(chunk.request.undrafted <= 1 for chunk in step.chunks)
+        return all(span.request.progress.undrafted <= 1 for span in step.spans)
 
     def _add_drafts(self, step: Step, most: int) -> None:
-        plain, spare = step.chunks, self._rows - len(step.chunks)
-        step.chunks = []
-        for chunk in plain:
-            request = chunk.request
+        plain, spare = step.spans, self._rows - len(step.spans)
+        step.spans = []
+        for request, _, position, *_ in plain:
+            progress = request.progress
             # With no token left for it, the request would sit out the step that is launched behind this one.
-            wanted = min(most, spare, request.max_length - 2 - request.computed)
+            wanted = min(most, spare, request.asked.max_length - 2 - progress.computed)
             count = self._reserve(request, wanted, step) if len(step.drafts) < self._settings.requests else 0
             for draft in range(count + 1):
-                step.chunks.append(
-                    Chunk(request, len(step.chunks), chunk.position + draft, 1, True, range(0), draft)
-                )
+                step.spans.append(Span(request, len(step.spans), position + draft, 1, True, range(0), draft))
             if count:
                 step.drafts.append((request, count))
                 spare -= count
-                request.computed += count
-                request.unread += count
-                request.unsettled += count
+                progress.computed += count
+                progress.unread += count
+                progress.unsettled += count
                 self._mark_drafted(request)
-        step.decodes = step.rows = len(step.chunks)
+        step.decodes = step.rows = len(step.spans)
         step.drafts.sort(key=lambda entry: -entry[1])  # so that a request keeps its row from pass to pass
 
     def _reserve(self, request: Request, wanted: int, step: Step) -> int:
         """Pages for that many drafts, or for fewer: a draft preempts nobody."""
-        size = self._scheduler.limits.page_size
-        while len(request.pages) * size < request.computed + wanted and self._scheduler.add_page(
-            request, step
-        ):
-            pass
-        return max(0, min(wanted, len(request.pages) * size - request.computed))
+        progress, size = request.progress, self._scheduler.limits.page_size
+        while (room := len(progress.pages) * size - progress.computed) < wanted:
+            if not self._scheduler.add_page(request, step):
+                break
+        return max(0, min(wanted, room))
 
     def _mark_drafted(self, request: Request) -> None:
-        full = len(request.token_ids) // self._scheduler.limits.page_size
-        self._scheduler.pool.drafted.update(request.pages[request.drafted_pages : full])
-        request.drafted_pages = full
+        progress, full = request.progress, len(request.token_ids) // self._scheduler.limits.page_size
+        self._scheduler.pool.drafted.update(progress.pages[progress.drafted_pages : full])
+        progress.drafted_pages = full
+
+
+def _has_output(request: Request) -> bool:
+    return len(request.token_ids) > request.asked.prompt_length

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from jaxinfer.cli import run_command
+from jaxinfer.system.command import run_command
 
 
 def main() -> None:

@@ -16,10 +16,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import postprocess_generated_text, truncate_tokens
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, warning_once
 
-from jaxinfer._values import as_bool, as_int, as_text, refusal
-from jaxinfer.config import EngineOptions, check_harmless
 from jaxinfer.eval.generation import sampling_params
-from jaxinfer.llm import LLM
+from jaxinfer.llm import LLM, instance_of
+from jaxinfer.options.engine import EngineOptions, check_other_options
+from jaxinfer.options.values import as_bool, as_int, as_text, refusal
 from jaxinfer.sampling_params import SamplingParams
 
 logger = logging.getLogger("jaxinfer")
@@ -72,14 +72,16 @@ class JaxinferLM(TemplateLM):
         self._template_name: str | None = None
 
         self.llm = LLM(pretrained, seed=seed, **_engine_options(options, max_length, max_batch_size))
-        core = self.llm._core
-        self._seed, self._layout = core.options.seed, core.layout
-        self._text = core.intake.require_tokenizer("lm-eval")
+        model = instance_of(self.llm).description
+        self._seed, self._layout = model.options.seed, model.layout
+        self._text = model.require_tokenizer("lm-eval")
         self.tokenizer = self._text.hf
         # Truncating to what the pool holds would make scores depend on its size.
-        self.max_length = core.config.max_length if core.layout.length_set_by_pool else core.layout.max_length
-        if not 0 <= self.prefix_token_id < core.config.vocab_size:
-            raise refusal("prefix_token_id", f"from 0 to {core.config.vocab_size - 1}", self.prefix_token_id)
+        self.max_length = (
+            model.config.max_length if model.layout.length_set_by_pool else model.layout.max_length
+        )
+        if not 0 <= self.prefix_token_id < model.config.vocab_size:
+            raise refusal("prefix_token_id", f"from 0 to {model.config.vocab_size - 1}", self.prefix_token_id)
         self._openings = (self.tokenizer.bos_token, self.tokenizer.decode([self.prefix_token_id]))
 
     @classmethod
@@ -243,8 +245,7 @@ def _engine_options(
 ) -> dict[str, Any]:
     engine_names = [option.name for option in fields(EngineOptions)]
     own_names = [name for name in signature(JaxinferLM).parameters if name not in ("options", *engine_names)]
-    for name in sorted(given.keys() - engine_names):
-        check_harmless(name, given[name], own_names + engine_names)
+    check_other_options(given, *own_names, *engine_names)
     if given.get("logprobs_mode") not in (None, "raw_logprobs"):
         raise refusal("logprobs_mode", "raw_logprobs for lm-eval", given["logprobs_mode"])
     if max_length is None:

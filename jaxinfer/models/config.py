@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxinfer._values import refusal
 from jaxinfer.models._settings import count, flag, number
 from jaxinfer.models.families import layer_features, layer_windows, with_family_defaults
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme, SchemeRules
 from jaxinfer.models.rope import RopeConfig
+from jaxinfer.options.values import refusal
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -104,13 +104,14 @@ class ModelConfig:
         """With per-channel weights and dynamic activations in every linear layer but the head."""
         if not isinstance(kind, str) or kind not in STORED_DTYPES:
             raise refusal("quantization", "'int8' or 'fp8'", kind)
-        scheme = Scheme(kind)
-        layers = (LayerConfig(layer.window, scheme, scheme, scheme, scheme) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
+        return self._with_layer_scheme(Scheme(kind))
 
     def unquantized(self) -> "ModelConfig":
-        layers = (LayerConfig(layer.window) for layer in self.layers)
-        return replace(self, layers=tuple(layers), head_scheme=None)
+        return replace(self._with_layer_scheme(None), head_scheme=None)
+
+    def _with_layer_scheme(self, scheme: Scheme | None) -> "ModelConfig":
+        schemes: dict[str, Any] = dict.fromkeys(LINEAR_GROUPS, scheme)
+        return replace(self, layers=tuple(replace(layer, **schemes) for layer in self.layers))
 
     def schemes(self) -> dict[str, Scheme]:
         """Each quantised module, such as model.layers.0.mlp.up_proj, with its scheme."""

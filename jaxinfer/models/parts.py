@@ -15,7 +15,7 @@ from jaxinfer.models.llama import DecoderLayer
 M = TypeVar("M", bound=nnx.Module)
 
 
-class Slot(NamedTuple):
+class WeightType(NamedTuple):
     """A weight as one device holds it: padded and packed."""
 
     shape: tuple[int, ...]
@@ -29,16 +29,16 @@ class Part(Generic[M]):
     def __init__(self, make: Callable[[], M], shards: int) -> None:
         self._graph, state = nnx.split(nnx.eval_shape(make))
         self._tree = jax.tree.structure(state)
-        self._slots = {
-            ".".join(map(str, path)): Slot(
+        self._types = {
+            ".".join(map(str, path)): WeightType(
                 value.shape, value.dtype, shards if isinstance(value, Split) else 1
             )
             for path, value in nnx.to_flat_state(state)
         }
 
-    def slots(self, prefix: str) -> dict[str, Slot]:
+    def weight_types(self, prefix: str) -> dict[str, WeightType]:
         """By name, in the order that `bind` takes."""
-        return {prefix + name: slot for name, slot in self._slots.items()}
+        return {prefix + name: held for name, held in self._types.items()}
 
     def bind(self, weights: Sequence[jax.Array]) -> M:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
@@ -55,13 +55,16 @@ class ModelParts:
             for kind in set(config.layers)
         }
 
-        self.embedding_slots = self.embedding.slots("model.embed_tokens.")
-        self.head_slots = self.embedding_slots if config.tie_word_embeddings else self.head.slots("lm_head.")
-        self.norm_slots = self.norm.slots("model.norm.")
-        self.layer_slots = [
-            self.layers[kind].slots(f"model.layers.{index}.") for index, kind in enumerate(config.layers)
+        self.embedding_types = self.embedding.weight_types("model.embed_tokens.")
+        self.head_types = (
+            self.embedding_types if config.tie_word_embeddings else self.head.weight_types("lm_head.")
+        )
+        self.norm_types = self.norm.weight_types("model.norm.")
+        self.layer_types = [
+            self.layers[kind].weight_types(f"model.layers.{index}.")
+            for index, kind in enumerate(config.layers)
         ]
 
-    def slots(self) -> dict[str, Slot]:
-        groups = self.embedding_slots, *self.layer_slots, self.norm_slots, self.head_slots
-        return {name: slot for group in groups for name, slot in group.items()}
+    def weight_types(self) -> dict[str, WeightType]:
+        groups = self.embedding_types, *self.layer_types, self.norm_types, self.head_types
+        return {name: held for group in groups for name, held in group.items()}

@@ -4,16 +4,13 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxinfer.models._settings import count, flag, number
-
-if TYPE_CHECKING:
-    from jaxinfer.models.config import ModelConfig
 
 logger = logging.getLogger("jaxinfer")
 
@@ -107,14 +104,14 @@ def _read_yarn(
     )
 
 
-def rope_table(config: "ModelConfig", length: int, dtype: DTypeLike) -> np.ndarray:
+def rope_table(rope: RopeConfig, head_dim: int, length: int, dtype: DTypeLike) -> np.ndarray:
     """[length, head_dim]: a position's cosines, then its sines, rounded once from float64."""
-    frequencies = _frequencies(config.rope, config.head_dim)
-    table = np.empty((length, config.head_dim), dtype)
+    frequencies = _frequencies(rope, head_dim)
+    table = np.empty((length, head_dim), dtype)
     for start in range(0, length, _BLOCK_ROWS):
         # Always a whole block, so that a row takes the same path through NumPy at every length.
         angles = np.outer(np.arange(start, start + _BLOCK_ROWS), frequencies)
-        block = np.hstack([np.cos(angles), np.sin(angles)]) * config.rope.attention_factor
+        block = np.hstack([np.cos(angles), np.sin(angles)]) * rope.attention_factor
         table[start : start + _BLOCK_ROWS] = _round_to(block, table.dtype)[: length - start]
     return table
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.drafters import DraftCheckpoint
-from jaxinfer.config import EngineOptions
 from jaxinfer.engine.speculation import Costs, Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.models.layers import Build
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.device import choose_backend, choose_dtype, open_mesh, usable_bytes
 from jaxinfer.runtime.drafting.base import Drafter
@@ -20,9 +21,8 @@ from jaxinfer.runtime.drafting.draft_model import DraftModel
 from jaxinfer.runtime.drafting.eagle import Eagle
 from jaxinfer.runtime.drafting.ngram import Ngram
 from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit, token_bytes, weight_bytes
-from jaxinfer.runtime.programs import Programs
 from jaxinfer.runtime.runner import Runner
-from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.shared_prefixes import SharedPrefixes
 from pallas_kernels.backend import Backend
 from pallas_kernels.context import Context, SplitContext, WholeContext

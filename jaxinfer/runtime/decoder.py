@@ -15,9 +15,9 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.llama import attention_heads
 from jaxinfer.models.rope import rope_table
+from jaxinfer.runtime.compile.programs import Key, Programs, RunProgram
 from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
 from jaxinfer.runtime.layout import Bucket, Layout
-from jaxinfer.runtime.programs import Key, Programs, Run
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.runtime.weights import Weights
@@ -37,8 +37,8 @@ class Memory:
     rope: jax.Array
 
 
-class Pass(NamedTuple):
-    """What a run through the layers leaves besides its `Memory`."""
+class LayerOutputs(NamedTuple):
+    """What a pass through the layers leaves besides its `Memory`."""
 
     seats: Seats
     targets: Targets
@@ -52,7 +52,7 @@ def signature(*constants: object) -> str:
 
 
 def _inline(key: Key, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """A `Run` inside a larger program."""
+    """A `RunProgram` inside a larger program."""
     return function(*args)
 
 
@@ -74,7 +74,7 @@ def allocate_memory(
     states = States(
         programs.zeros((rows, config.hidden_size), bits), *(programs.zeros((rows,)) for _ in range(2))
     )
-    rope = programs.put(rope_table(config, layout.table_length, build.dtype).view(bits))
+    rope = programs.put(rope_table(config.rope, config.head_dim, layout.table_length, build.dtype).view(bits))
     return Memory(jax.block_until_ready(caches), states, rope)
 
 
@@ -83,10 +83,10 @@ class Decoder:
         self.config, self.build, self._layout, self._programs = config, build, layout, programs
         self._forward = Forward(config, build, layout.limits.page_size)
         self.parts = self._forward.parts
-        self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.slots())
+        self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.weight_types())
         self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
         self.signature = signature(config, build, layout.limits.page_size)
-        down = jax.ShapeDtypeStruct(*self.parts.slots()["model.layers.0.mlp.down_proj.weight"][:2])
+        down = jax.ShapeDtypeStruct(*self.parts.weight_types()["model.layers.0.mlp.down_proj.weight"][:2])
         self._starts_early = {
             rows: programs.mesh.size == 1 and build.backend.starts_early(rows, down)
             for rows, *_ in layout.buckets
@@ -102,7 +102,7 @@ class Decoder:
 
     def run(
         self,
-        run: Run,
+        run: RunProgram,
         memory: Memory,
         seats: Seats,
         batch: jax.Array,
@@ -112,12 +112,12 @@ class Decoder:
         taps: Sequence[int] = (),
         shared: SharedPlans | None = None,
         read: list[int] | None = None,
-    ) -> Pass:
+    ) -> LayerOutputs:
         """`taps` are the layers whose input is wanted, and `read` the rows whose output is, if not all."""
         if bucket.decode_only or bucket.rows < SKIP_PADDING_FROM or len(read or ()) > FEW_READ_ROWS:
             read = None
         parts, select = self.parts, self.weights.select
-        weights = [select(slots) for slots in (parts.embedding_slots, *parts.layer_slots, parts.norm_slots)]
+        weights = [select(types) for types in (parts.embedding_types, *parts.layer_types, parts.norm_types)]
         args = (
             seats.computed,
             memory.caches,
@@ -143,11 +143,11 @@ class Decoder:
         else:
             results = chain(run, *args)
         computed, memory.caches, (memory.states, *rest) = results
-        return Pass(seats._replace(computed=computed), *rest)
+        return LayerOutputs(seats._replace(computed=computed), *rest)
 
     def _chain(
         self,
-        run: Run,
+        run: RunProgram,
         computed: jax.Array,
         caches: Arrays,
         states: States,
@@ -202,12 +202,12 @@ class Decoder:
         return computed, updated, (states, targets, fed, [entered[tap] for tap in taps])
 
     def logits(
-        self, run: Run, memory: Memory, rows: list[int], size: int, width: int
+        self, run: RunProgram, memory: Memory, rows: list[int], size: int, width: int
     ) -> tuple[jax.Array, Targets]:
-        """For these rows of the last run, padded to `size`."""
+        """For these rows of the last pass, padded to `size`."""
         chosen = self._upload_rows(rows, size)
         program = ("head", self.signature, size, width), partial(self._forward.head, width=width)
-        return run(*program, memory.states, self.weights.select(self.parts.head_slots), chosen)
+        return run(*program, memory.states, self.weights.select(self.parts.head_types), chosen)
 
     def _upload_rows(self, rows: list[int], size: int) -> jax.Array:
         return self._programs.upload(np.array(rows + [-1] * (size - len(rows)), np.int32))

@@ -3,6 +3,8 @@
 import ctypes
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,9 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh
 
-from jaxinfer.config import EngineOptions
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS
+from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.hosts import least_of_all
 from pallas_kernels.backend import Backend
 from pallas_kernels.context import CONTEXT_AXIS
@@ -147,3 +149,15 @@ def check_hopper_shapes(config: ModelConfig) -> None:
             raise ValueError(
                 f"The Hopper kernels need {name} to be a multiple of 64, from 128 up, not {size}. {cure}"
             )
+
+
+@contextmanager
+def refusing_when_full(what: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise ValueError(
+            f"{what} does not fit in the device's free memory. Free some, or lower gpu_memory_utilization."
+        ) from None

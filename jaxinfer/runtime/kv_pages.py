@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxinfer.kv_bundle import BLOCK, bits_of
 from jaxinfer.models.layers import TENSOR_AXIS
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.compile.programs import Programs
 from pallas_kernels.context import CONTEXT_AXIS
 
 SLICE = 256  # positions that one program moves: a multiple of BLOCK and of every page size
@@ -51,8 +51,9 @@ def _scatter(caches: list[jax.Array], pages: jax.Array, blocks: jax.Array, *, ra
 class KVPages:
     """A view of the pool for one call on the worker thread. `write` replaces the items of `caches`."""
 
-    def __init__(self, programs: Programs, caches: list[jax.Array]) -> None:
+    def __init__(self, programs: Programs, caches: list[jax.Array], dtype: np.dtype) -> None:
         self._programs, self._caches = programs, caches
+        self.dtype = dtype  # of the values, which a backend may store as plain bits
         self._ranks, self._shards = programs.mesh.devices.shape
         self._pool_size, _, heads, self._page_size, dim = caches[0].shape
         self.block_shape = len(caches), 2, heads, BLOCK, dim

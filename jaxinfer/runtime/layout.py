@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.config import EngineOptions
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.options.engine import EngineOptions
 from pallas_kernels.backend import SEGMENT, Backend
 
 logger = logging.getLogger("jaxinfer")
@@ -163,8 +163,8 @@ def plan_layout(
 
     pages = options.num_gpu_blocks_override  # of one rank
     if pages is None:
-        laps, rest = divmod(length, ranks * SEGMENT)
-        one_request = -(-(laps * SEGMENT + min(rest, SEGMENT)) // page_size)
+        stripes, rest = divmod(length, ranks * SEGMENT)
+        one_request = -(-(stripes * SEGMENT + min(rest, SEGMENT)) // page_size)
         pages = min(room, max(MAX_POOL_TOKENS // page_size, one_request))
         # Programs are compiled for the pool's size, which should not follow every change in free memory.
         pages = max(pages - pages % (1 << max(0, pages.bit_length() - 6)), min(pages, one_request))

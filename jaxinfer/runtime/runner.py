@@ -8,21 +8,21 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxinfer.engine.engine import Purpose, Readout
+from jaxinfer.engine.engine import Launched, Purpose, Readout
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
-from jaxinfer.runtime.decoder import Decoder, Pass
+from jaxinfer.runtime.compile.programs import Programs
+from jaxinfer.runtime.decoder import Decoder, LayerOutputs
 from jaxinfer.runtime.drafting.base import Drafter, accept
-from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.kv_pages import KVPages
 from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
-from jaxinfer.runtime.logprobs import Report
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.sampler import Needs, Sampler
+from jaxinfer.runtime.sampling.logprobs import Report
+from jaxinfer.runtime.sampling.sampler import Needs, Sampler
 from jaxinfer.runtime.seats import WRITE_BUCKETS, Seats, cells_for, table_widths, write_cells
 from jaxinfer.runtime.shared_prefixes import SharedPrefixes, Variant
 from jaxinfer.runtime.step_rows import pack_batch
+from jaxinfer.runtime.workspace import Workspace
 
 
 class Runner:
@@ -43,68 +43,69 @@ class Runner:
         self._table_widths = table_widths(layout, self._vocab_size)
         self.weights = model.weights
         self.all_weights = [model.weights, *([drafter.weights] if drafter and drafter.weights else [])]
-        self._frame: Frame | None = None
+        self._workspace: Workspace | None = None
         self._met: set[tuple[Bucket, bool]] = set()  # the variants that a step has run
 
     @property
     def caches(self) -> list[jax.Array]:
         """The model's KV, a layer at a time. Empty while released."""
-        return self._frame.memory.caches if self._frame else []
+        return self._workspace.memory.caches if self._workspace else []
 
     def kv_pages(self) -> KVPages:
-        return KVPages(self._programs, self.caches)
+        return KVPages(self._programs, self.caches, self.model.build.dtype)
 
     def allocate(self) -> None:
         """Make the KV pool and the other buffers, all empty."""
         seats = Seats(*(self._programs.zeros((self._layout.table_rows, n)) for n in self._table_widths))
         draft_memory = self.drafter and self.drafter.allocate()
-        self._frame = Frame(self._programs.run, seats, self.model.allocate(), draft_memory)
+        self._workspace = Workspace(self._programs.run, seats, self.model.allocate(), draft_memory)
 
     def release(self) -> None:
-        self._frame = None
+        self._workspace = None
 
-    def launch(self, step: Step) -> list[Readout]:
-        frame = self._frame
-        assert frame
+    def launch(self, step: Step) -> Launched:
+        workspace = self._workspace
+        assert workspace
         if step.admitted or step.grown:
             cells = cells_for(step, self._table_widths, self._vocab_size)
             for start in range(0, cells.shape[1], WRITE_BUCKETS[-1]):
                 some = cells[:, start : start + WRITE_BUCKETS[-1]]
-                self._write(frame, some, smallest_fit(WRITE_BUCKETS, some.shape[1]))
+                self._write(workspace, some, smallest_fit(WRITE_BUCKETS, some.shape[1]))
         if self.drafter:
-            self.drafter.propose(frame, step)
+            self.drafter.propose(workspace, step)
 
-        bucket = self._layout.bucket_for(step.rows, decode_only=step.decodes == len(step.chunks))
+        bucket = self._layout.bucket_for(step.rows, decode_only=step.decodes == len(step.spans))
         self._stats.steps_by_bucket["decode" if bucket.decode_only else "prefill", bucket.rows] += 1
         variant = self.prefixes.variant_for(step, bucket) if self.prefixes else (bucket, {})
         if (name := (variant[0], bool(variant[1]))) not in self._met:
             self._met.add(name)
             self._run_step(self._rehearsal(), step, variant)  # so that its programs compile side by side
-        readouts, step.verdicts = self._run_step(frame, step, variant)
-        return readouts
+        return self._run_step(workspace, step, variant)
 
-    def _run_step(self, frame: Frame, step: Step, variant: Variant) -> tuple[list[Readout], jax.Array | None]:
+    def _run_step(self, workspace: Workspace, step: Step, variant: Variant) -> Launched:
         reads = rows_to_read(step)
-        batch, done = self._run_model(frame, step, variant, [row for _, rows, _ in reads for row in rows])
-        readouts = [out for read in reads for out in self._read(frame, *read)]
-        verdicts = self._settle(frame, batch, done, variant[0].decode_only, bool(step.drafts))
-        return readouts, jax.copy_to_host_async(verdicts)
+        batch, outputs = self._run_model(
+            workspace, step, variant, [row for _, rows, _ in reads for row in rows]
+        )
+        readouts = [out for read in reads for out in self._read(workspace, *read)]
+        verdicts = self._settle(workspace, batch, outputs, variant[0].decode_only, bool(step.drafts))
+        return Launched(readouts, jax.copy_to_host_async(verdicts))
 
-    def _rehearsal(self) -> Frame:
-        """A frame that only compiles. It takes shapes in place of results, and leaves our buffers alone."""
-        assert self._frame
-        memories = {name: copy.copy(getattr(self._frame, name)) for name in ("memory", "draft_memory")}
-        return replace(self._frame, run=self._programs.prepare, **memories)
+    def _rehearsal(self) -> Workspace:
+        """A workspace that only compiles. It takes shapes for results, and leaves our buffers alone."""
+        assert self._workspace
+        memories = {name: copy.copy(getattr(self._workspace, name)) for name in ("memory", "draft_memory")}
+        return replace(self._workspace, run=self._programs.prepare, **memories)
 
-    def _rehearsals(self) -> list[Callable[[Frame], object]]:
+    def _rehearsals(self) -> list[Callable[[Workspace], object]]:
         """Calls on padding alone that, together, run every program."""
 
-        def step(frame: Frame, variant: Variant, read: list[int] | None) -> None:
+        def step(workspace: Workspace, variant: Variant, read: list[int] | None) -> None:
             decode_only = variant[0].decode_only
-            batch, done = self._run_model(frame, Step(), variant, read)
-            self._settle(frame, batch, done, decode_only, verifies=bool(self.drafter) and decode_only)
+            batch, outputs = self._run_model(workspace, Step(), variant, read)
+            self._settle(workspace, batch, outputs, decode_only, verifies=bool(self.drafter) and decode_only)
 
-        calls: list[Callable[[Frame], object]] = [
+        calls: list[Callable[[Workspace], object]] = [
             partial(step, variant=variant, read=read)
             for bucket in self._layout.buckets
             for variant in (self.prefixes.variants(bucket) if self.prefixes else [(bucket, {})])
@@ -126,59 +127,61 @@ class Runner:
         for _ in self._programs.finish_compiling():
             yield 0.5
         for done, call in enumerate(calls, len(calls) + 1):
-            assert self._frame
-            call(self._frame)
-            jax.block_until_ready((self._frame.memory.states, self._frame.seats))
+            assert self._workspace
+            call(self._workspace)
+            jax.block_until_ready((self._workspace.memory.states, self._workspace.seats))
             yield done / len(calls) / 2
         self.kv_pages().warm_up()
 
-    def _write(self, frame: Frame, cells: np.ndarray, size: int) -> None:
+    def _write(self, workspace: Workspace, cells: np.ndarray, size: int) -> None:
         padded = np.full((3, size), self._layout.table_rows, np.int32)  # no such seat
         padded[:, : cells.shape[1]] = cells
-        frame.seats = frame.run(("write", size), write_cells, frame.seats, padded, donate=(0,))
+        workspace.seats = workspace.run(("write", size), write_cells, workspace.seats, padded, donate=(0,))
 
     def _run_model(
-        self, frame: Frame, step: Step, variant: Variant, read: list[int] | None
-    ) -> tuple[jax.Array, Pass]:
+        self, workspace: Workspace, step: Step, variant: Variant, read: list[int] | None
+    ) -> tuple[jax.Array, LayerOutputs]:
         bucket, shared = variant
-        spans = [(chunk.request.seat, chunk.row, chunk.count, chunk.draft) for chunk in step.chunks]
+        spans = [(span.request.progress.seat, span.row, span.count, span.draft) for span in step.spans]
         batch = self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(bucket)))
         taps = self.drafter.taps if self.drafter else ()
         if self.drafter and self.drafter.reads_final_states:
             read = None
-        args = frame.run, frame.memory, frame.seats, batch, bucket
-        done = self.model.run(*args, taps=taps, shared=shared, read=read)
-        frame.seats = done.seats
-        return batch, done
+        args = workspace.run, workspace.memory, workspace.seats, batch, bucket
+        outputs = self.model.run(*args, taps=taps, shared=shared, read=read)
+        workspace.seats = outputs.seats
+        return batch, outputs
 
     def _settle(
-        self, frame: Frame, batch: jax.Array, done: Pass, decode_only: bool, verifies: bool
+        self, workspace: Workspace, batch: jax.Array, outputs: LayerOutputs, decode_only: bool, verifies: bool
     ) -> jax.Array | None:
         """After the draws: take back the rejected drafts, and show the drafter the rest."""
         verdicts = None
         if verifies:
-            args = *frame.seats[:2], batch, done.targets, done.fed
-            computed, verdicts = frame.run(("accept", done.fed.shape), accept, *args, donate=(0,))
-            frame.seats = frame.seats._replace(computed=computed)
+            args = *workspace.seats[:2], batch, outputs.targets, outputs.fed
+            computed, verdicts = workspace.run(("accept", outputs.fed.shape), accept, *args, donate=(0,))
+            workspace.seats = workspace.seats._replace(computed=computed)
         if self.drafter:
-            self.drafter.absorb(frame, batch, done, decode_only)
+            self.drafter.absorb(workspace, batch, outputs, decode_only)
         return verdicts
 
     def _read(
-        self, frame: Frame, purpose: Purpose, rows: list[int], requests: list[Request]
+        self, workspace: Workspace, purpose: Purpose, rows: list[int], requests: list[Request]
     ) -> Iterator[Readout]:
         needs = self._sampler.needs(purpose, set(requests))
         buckets = self._sampler.buckets(needs)
         for start in range(0, len(rows), buckets[-1]):
             some = slice(start, start + buckets[-1])
-            results = self._sample(frame, rows[some], smallest_fit(buckets, len(rows[some])), needs)
+            results = self._sample(workspace, rows[some], smallest_fit(buckets, len(rows[some])), needs)
             yield Readout(purpose, requests[some], *jax.copy_to_host_async(results))
 
     def _sample(
-        self, frame: Frame, rows: list[int], size: int, needs: Needs
+        self, workspace: Workspace, rows: list[int], size: int, needs: Needs
     ) -> tuple[jax.Array | None, Report | None]:
-        logits, targets = self.model.logits(frame.run, frame.memory, rows, size, self._vocab_size)
-        frame.seats, tokens, report = self._sampler.sample(frame.run, logits, frame.seats, targets, needs)
+        logits, targets = self.model.logits(workspace.run, workspace.memory, rows, size, self._vocab_size)
+        workspace.seats, tokens, report = self._sampler.sample(
+            workspace.run, logits, workspace.seats, targets, needs
+        )
         return tokens, report
 
 
@@ -188,10 +191,10 @@ def rows_to_read(step: Step) -> list[tuple[Purpose, list[int], list[Request]]]:
         Purpose.SCORE_PROMPT: ([], []),
         Purpose.SCORE_OUTPUT: ([], []),
     }
-    for request, row, position, _, _, scored, _ in (chunk for chunk in step.chunks if chunk.scored):
-        purpose = Purpose.SCORE_PROMPT if scored.start < request.prompt_length else Purpose.SCORE_OUTPUT
+    for request, row, position, _, _, scored, _ in (span for span in step.spans if span.scored):
+        purpose = Purpose.SCORE_PROMPT if scored.start < request.asked.prompt_length else Purpose.SCORE_OUTPUT
         scores[purpose][0].extend(row + token - 1 - position for token in scored)
         scores[purpose][1].extend([request] * len(scored))
-    drawing = [chunk for chunk in step.chunks if chunk.draws]
-    draws = [chunk.row + chunk.count - 1 for chunk in drawing], [chunk.request for chunk in drawing]
+    drawing = [span for span in step.spans if span.draws]
+    draws = [span.row + span.count - 1 for span in drawing], [span.request for span in drawing]
     return [(purpose, *read) for purpose, read in (*scores.items(), (Purpose.DRAW, draws)) if read[0]]

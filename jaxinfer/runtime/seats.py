@@ -78,33 +78,44 @@ def write_cells(seats: Seats, cells: jax.Array) -> Seats:
 def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarray:
     """The writes that must precede this step."""
     _, tokens, pages, options = np.cumsum((0, *widths[:-1])).tolist()
-    grown = [(request.seat, pages + index, request.pages[index]) for request, index in step.grown]
-    runs = [np.array(grown, np.int32).reshape(-1, 3).T]
-    for chunk in step.admitted:
-        request = chunk.request
-        assert request.seat is not None
-        values = {0: [chunk.position, request.imported], tokens: request.token_ids, pages: request.pages}
-        values |= {options + column: run for column, run in _options(request, vocab_size).items()}
-        for start, run in values.items():
-            cells = np.empty((3, len(run)), np.int32)
-            cells[0], cells[1], cells[2] = request.seat, np.arange(start, start + len(run)), run
-            runs.append(cells)
-    return np.concatenate(runs, axis=1)
+    grown = [
+        (request.progress.seat, pages + index, request.progress.pages[index]) for request, index in step.grown
+    ]
+    writes = [np.array(grown, np.int32).reshape(-1, 3).T]
+    for span in step.admitted:
+        request = span.request
+        assert request.progress.seat is not None
+        values = {
+            0: [span.position, request.progress.imported],
+            tokens: request.token_ids,
+            pages: request.progress.pages,
+        }
+        values |= {options + column: numbers for column, numbers in _options(request, vocab_size).items()}
+        for start, numbers in values.items():
+            cells = np.empty((3, len(numbers)), np.int32)
+            cells[0], cells[1], cells[2] = (
+                request.progress.seat,
+                np.arange(start, start + len(numbers)),
+                numbers,
+            )
+            writes.append(cells)
+    return np.concatenate(writes, axis=1)
 
 
 def _options(request: Request, vocab_size: int) -> dict[int, np.ndarray]:
-    params, bias = request.params, request.params.logit_bias or {}
-    early_banned = sorted(request.early_banned_ids) if params.min_tokens else []
+    asked, params = request.asked, request.asked.params
+    bias = params.logit_bias or {}
+    early_banned = sorted(asked.early_banned_ids) if params.min_tokens else []
     integers = {
-        Option.PROMPT_LENGTH: request.prompt_length,
-        Option.MIN_LENGTH: min(request.prompt_length + params.min_tokens, request.max_length),
+        Option.PROMPT_LENGTH: asked.prompt_length,
+        Option.MIN_LENGTH: min(asked.prompt_length + params.min_tokens, asked.max_length),
         Option.SEED_LOW: request.seed % 2**32,
         Option.SEED_HIGH: (request.seed >> 32) % 2**32,
         Option.TOP_K: min(params.top_k, vocab_size),
         Option.HAS_ALLOWED: params.allowed_token_ids is not None,
         Option.BIAS_COUNT: len(bias),
         Option.EARLY_BANNED_COUNT: len(early_banned),
-        Option.BAD_WORD_COUNT: len(request.bad_words),
+        Option.BAD_WORD_COUNT: len(asked.bad_words),
     }
     floats = {
         Option.TEMPERATURE: params.temperature,
@@ -117,17 +128,17 @@ def _options(request: Request, vocab_size: int) -> dict[int, np.ndarray]:
     scalars = np.empty(Option.BIAS_IDS, np.int32)
     scalars.view(np.uint32)[list(integers)] = list(integers.values())
     scalars.view(np.float32)[list(floats)] = list(floats.values())
-    runs: dict[int, np.ndarray] = {0: scalars}
+    writes: dict[int, np.ndarray] = {0: scalars}
     if bias:
-        runs[Option.BIAS_IDS] = np.array(list(bias))
-        runs[Option.BIAS_VALUES] = np.array(list(bias.values()), np.float32).view(np.int32)
+        writes[Option.BIAS_IDS] = np.array(list(bias))
+        writes[Option.BIAS_VALUES] = np.array(list(bias.values()), np.float32).view(np.int32)
     if early_banned:
-        runs[Option.EARLY_BANNED] = np.array(early_banned)
-    if request.bad_words:
-        padded = [word[::-1] + [-1] * (MAX_BAD_WORD_TOKENS - len(word)) for word in request.bad_words]
-        runs[Option.BAD_WORDS] = np.ravel(padded)
+        writes[Option.EARLY_BANNED] = np.array(early_banned)
+    if asked.bad_words:
+        padded = [word[::-1] + [-1] * (MAX_BAD_WORD_TOKENS - len(word)) for word in asked.bad_words]
+        writes[Option.BAD_WORDS] = np.ravel(padded)
     if params.allowed_token_ids is not None:
         allowed = np.zeros(vocab_size + -vocab_size % 32, bool)
         allowed[params.allowed_token_ids] = True
-        runs[Option.ALLOWED] = np.packbits(allowed, bitorder="little").view("<i4")
-    return runs
+        writes[Option.ALLOWED] = np.packbits(allowed, bitorder="little").view("<i4")
+    return writes

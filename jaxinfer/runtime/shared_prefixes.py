@@ -9,12 +9,12 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
 from jaxinfer.models.llama import attention_heads
+from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.forward import SharedPlans
 from jaxinfer.runtime.layout import Bucket, Layout
-from jaxinfer.runtime.programs import Programs
-from pallas_kernels.backend import SharedRun, SharedWork
-from pallas_kernels.sharing import PageTables, shared_runs
+from pallas_kernels.backend import SharedRange, SharedWork
+from pallas_kernels.sharing import PageTables, shared_ranges
 
 LEAST_SAVED_KEYS = 4096  # below this, the GPU's cache serves the repeats sooner than more kernels would
 PLAN_STEPS = 32  # an old plan stays right, but misses what drafts and windows have gained since
@@ -61,14 +61,14 @@ class SharedPrefixes:
 
     def _plans_for(self, step: Step, rows: int) -> SharedPlans:
         """Empty if sharing would not pay."""
-        decodes, plan = step.chunks[: step.decodes], self._plan
-        requests = [chunk.request for chunk in decodes]
+        decodes, plan = step.spans[: step.decodes], self._plan
+        requests = [span.request for span in decodes]
         reusable = (requests, rows) == plan[:2] and self._stats.steps - plan.made_at < PLAN_STEPS
         if reusable and not (plan.work and self._heads[0].window):
             self._stats.shared_key_reads += plan.saved
             return plan.on_device
         # The device may have rejected drafts that the host still counts.
-        settled = [max(chunk.position - chunk.draft - chunk.request.unsettled, 0) for chunk in decodes]
+        settled = [max(span.position - span.draft - span.request.progress.unsettled, 0) for span in decodes]
         if not reusable:
             plan = self._plan = self._make_plan(requests, settled, rows)
         if plan.work:
@@ -82,17 +82,19 @@ class SharedPrefixes:
 
     def _make_plan(self, requests: list[Request], settled: list[int], rows: int) -> _Plan:
         plan = _Plan(requests, rows, self._stats.steps)
-        tables = PageTables([request.pages for request in requests], settled, self._layout.limits.page_size)
-        if runs := shared_runs(tables, self._backend.shared_block):
-            work = self._work(runs, settled, rows)
+        tables = PageTables(
+            [request.progress.pages for request in requests], settled, self._layout.limits.page_size
+        )
+        if ranges := shared_ranges(tables, self._backend.shared_block):
+            work = self._work(ranges, settled, rows)
             if (saved := work[0].keys_saved(_lowest(settled, self._heads[0].window))) >= LEAST_SAVED_KEYS:
                 return plan._replace(work=work[0], saved=saved, on_device=self._upload(work))
         return plan
 
-    def _work(self, runs: list[SharedRun], settled: list[int], rows: int) -> list[SharedWork]:
+    def _work(self, ranges: list[SharedRange], settled: list[int], rows: int) -> list[SharedWork]:
         length = self._layout.table_length
         return [
-            self._backend.plan_sharing(runs, _lowest(settled, heads.window), rows, heads, length)
+            self._backend.plan_sharing(ranges, _lowest(settled, heads.window), rows, heads, length)
             for heads in self._heads
         ]
 

@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxinfer.checkpoint.quantize import quantize_weight
 from jaxinfer.models.layers import TENSOR_AXIS, Build
-from jaxinfer.models.parts import Slot
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.models.parts import WeightType
+from jaxinfer.runtime.compile.programs import Programs
 from pallas_kernels.backend import Backend
 
 _CHECKSUM_KEYS = (0x9E3779B9, 0x7F4A7C15)
@@ -50,20 +50,20 @@ def _checksum(tensor: jax.Array, rows: int, shards: int) -> jax.Array:
 
 
 def _place(
-    source: jax.Array, *, kind: str, slots: dict[str, Slot], rows: int, backend: Backend
+    source: jax.Array, *, kind: str, types: dict[str, WeightType], rows: int, backend: Backend
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
     """What a device holds of one stored tensor, by kind, and the checksums."""
-    slot = slots[kind]
-    tensors = {kind: source.astype(slot.dtype)}
-    if slot.dtype.itemsize == 1 and source.dtype != slot.dtype:
-        values, scale = quantize_weight(source, "int8" if slot.dtype == np.int8 else "fp8")
+    held = types[kind]
+    tensors = {kind: source.astype(held.dtype)}
+    if held.dtype.itemsize == 1 and source.dtype != held.dtype:
+        values, scale = quantize_weight(source, "int8" if held.dtype == np.int8 else "fp8")
         tensors = {kind: values, "weight_scale": scale[:, 0].astype(jnp.float32)}
-    checksums = {name: _checksum(tensor, rows, slot.shards) for name, tensor in tensors.items()}
-    if "weight_sums" in slots:
+    checksums = {name: _checksum(tensor, rows, held.shards) for name, tensor in tensors.items()}
+    if "weight_sums" in types:
         tensors["weight_sums"] = tensors[kind].sum(1, dtype=jnp.int32)
 
     def fitted(tensor: jax.Array) -> jax.Array:
-        spare = slot.shape[0] - len(tensor)
+        spare = held.shape[0] - len(tensor)
         tensor = jnp.pad(tensor, [(0, spare)] + [(0, 0)] * (tensor.ndim - 1))
         return backend.pack(tensor) if tensor.ndim == 2 else tensor
 
@@ -77,10 +77,10 @@ def _dummy(seed: jax.Array, shape: Shape, dtype: np.dtype, is_bias: bool) -> jax
 
 class Weights:
     def __init__(
-        self, programs: Programs, build: Build, shapes: Mapping[str, Shape], slots: Mapping[str, Slot]
+        self, programs: Programs, build: Build, shapes: Mapping[str, Shape], types: Mapping[str, WeightType]
     ) -> None:
         """`shapes` are those of the stored tensors."""
-        self._programs, self._build, self._shapes, self._slots = programs, build, shapes, slots
+        self._programs, self._build, self._shapes, self._types = programs, build, shapes, types
         self.arrays: dict[str, jax.Array] = {}
         self._parked: dict[str, tuple[Shape, jax.sharding.Sharding, dict[jax.Device, np.ndarray]]] = {}
         self._checksums: dict[str, bytes] = {}
@@ -115,7 +115,7 @@ class Weights:
     def _make_dummy(self, name: str) -> Any:
         shape, kind, dtype = self._shapes[name], name.rpartition(".")[2], self._build.dtype
         if kind in _DUMMY_CONSTANTS:
-            return np.full(shape, _DUMMY_CONSTANTS[kind], self._slots[name].dtype)
+            return np.full(shape, _DUMMY_CONSTANTS[kind], self._types[name].dtype)
         make = partial(_dummy, shape=shape, dtype=dtype, is_bias=kind == "bias")
         seed = np.array([0, zlib.crc32(name.encode())], np.uint32)
         return self._programs.run(("dummy weights", shape, kind), make, seed).addressable_data(0)
@@ -129,7 +129,7 @@ class Weights:
 
     def _placed(self, name: str, source: Any) -> tuple[dict[str, jax.Array], dict[str, bytes]]:
         """The arrays that a stored tensor becomes, and their checksums, by name."""
-        kind, slot = name.rpartition(".")[2], self._slots[name]
+        kind, held = name.rpartition(".")[2], self._types[name]
         prefix = name.removesuffix(kind)
         if source.dtype == np.float64:  # our programs have no 64-bit types
             with jax.enable_x64(True):
@@ -138,16 +138,16 @@ class Weights:
             source = np.broadcast_to(
                 np.asarray(source, np.float32).ravel(), self._shapes[prefix + "weight"][0]
             )
-        elif slot.shape == (1,):
+        elif held.shape == (1,):
             source = np.asarray(source).reshape(1)
 
         kinds = kind, *_DERIVED * (kind == "weight")
-        slots = {kind: self._slots[prefix + kind] for kind in kinds if prefix + kind in self._slots}
-        place = partial(_place, kind=kind, slots=slots, rows=len(source), backend=self._build.backend)
-        key = "weights", source.shape, source.dtype.name, *slots.items()
-        if slot.shards > 1:
+        types = {kind: self._types[prefix + kind] for kind in kinds if prefix + kind in self._types}
+        place = partial(_place, kind=kind, types=types, rows=len(source), backend=self._build.backend)
+        key = "weights", source.shape, source.dtype.name, *types.items()
+        if held.shards > 1:
             spec = P(TENSOR_AXIS)
-            source = self._programs.put_rows(source, spec, slot.shape[0] * slot.shards)
+            source = self._programs.put_rows(source, spec, held.shape[0] * held.shards)
         else:
             spec, source = P(), self._programs.put(source)
         placed, checksums = self._programs.run(key, place, source, out=(spec, P()))

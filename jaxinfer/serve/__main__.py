@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from importlib.util import find_spec
 
-from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.options.flags import Parser, add_engine_flags, engine_options
 from jaxinfer.serve.options import ServerOptions
+from jaxinfer.system.command import run_command
 
 
 def make_parser() -> Parser:
@@ -44,15 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxinfer.serve.listener import Listener
 
     listener = Listener(args.host, args.port)  # so that a busy port is refused before anything slow
-    from jaxinfer.async_llm import AsyncLLM
+    from jaxinfer.instance.async_streams import AsyncStreams
+    from jaxinfer.instance.instance import Instance
     from jaxinfer.serve.app import make_app
 
-    engine = AsyncLLM(model, **options)
-    engine.llm.warm_up()
-    app = make_app(engine, model, server)
+    streams = AsyncStreams(Instance(model, EngineOptions.parse(options)))
+    streams.instance.warm_up()
+    app = make_app(streams, model, server)
     gc.collect()
     gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream
-    what = f"{server.served_model_name[0]} with the fingerprint {engine.llm.fingerprint}"
+    what = f"{server.served_model_name[0]} with the fingerprint {streams.instance.fingerprint}"
     listener.serve(
         app,
         what,
@@ -60,9 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         server.shutdown_timeout,
         log_requests=not server.disable_log_requests,
     )
-    if engine.stepper.cause_of_death or wait([engine.stepper.abort()], server.engine_timeout).not_done:
+    if streams.cause_of_death or wait([streams.abort()], server.engine_timeout).not_done:
         os._exit(1)  # a plain exit would wait for the engine's thread, which may be stuck
-    engine.shutdown()
     return 0
 
 

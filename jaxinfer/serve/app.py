@@ -16,7 +16,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from jaxinfer import __version__
-from jaxinfer.async_llm import AsyncLLM
+from jaxinfer.instance.async_streams import AsyncStreams, EngineDeadError
 from jaxinfer.serve.gate import Gate, Queue
 from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.kv_leases import KVLeases
@@ -28,7 +28,6 @@ from jaxinfer.serve.protocol import Body, ChatBody, CompletionBody, DetokenizeBo
 from jaxinfer.serve.replies import ChatReply, CompletionReply
 from jaxinfer.serve.threads import Threads
 from jaxinfer.serve.wire import ApiError, json_response, to_json
-from jaxinfer.stepper import EngineDeadError, Stepper
 
 logger = logging.getLogger("jaxinfer")
 
@@ -37,20 +36,22 @@ _KV_CHUNK_BYTES = 2**20
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
-def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
-    stepper, queue, started = engine.stepper, Queue(options.max_queue_length), int(time.time())
-    core = stepper.client.core
-    desk, metrics = Desk(core, options, queue), Metrics(core, options.served_model_name[0])
-    leases, puller = KVLeases(stepper, options), KVPuller(stepper.client, options, metrics.kv_pulls)
+def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastAPI:
+    instance, queue, started = streams.instance, Queue(options.max_queue_length), int(time.time())
+    desk, metrics = (
+        Desk(instance.description, instance.intake, options, queue),
+        Metrics(instance, options.served_model_name[0]),
+    )
+    leases, puller = KVLeases(streams, options), KVPuller(instance, options, metrics.kv_pulls)
     threads = Threads()
-    generation = Generation(stepper, options, queue, leases, puller, threads)
-    stepper.observer = metrics.observe
+    generation = Generation(streams, options, queue, leases, puller, threads)
+    instance.loop.observer = metrics.observe
     metrics.kv_lease_bytes.set_function(lambda: leases.held_bytes)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "jaxinfer-http"))
-        watchdog = asyncio.create_task(_watch(stepper, options.engine_timeout))
+        watchdog = asyncio.create_task(_watch(streams, options.engine_timeout))
         async with puller.http:
             yield
         watchdog.cancel()
@@ -80,14 +81,14 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         card = {"object": "model", "created": started, "owned_by": "jaxinfer", "root": model}
-        card["max_model_len"] = core.layout.max_length
+        card["max_model_len"] = instance.description.layout.max_length
         cards = [{"id": name, **card} for name in options.served_model_name]
         return json_response(to_json({"object": "list", "data": cards}))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     async def health() -> Response:
-        await engine.check_health()
+        streams.check_alive()
         return Response()
 
     @app.get("/version")
@@ -100,7 +101,7 @@ def make_app(engine: AsyncLLM, model: str, options: ServerOptions) -> FastAPI:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     if options.enable_tokenizer_info_endpoint:
-        tokenizer = core.intake.require_tokenizer("--enable-tokenizer-info-endpoint").hf
+        tokenizer = instance.description.require_tokenizer("--enable-tokenizer-info-endpoint").hf
         info = {"tokenizer_class": type(tokenizer).__name__, "chat_template": tokenizer.chat_template}
 
         @app.get("/tokenizer_info")
@@ -144,12 +145,12 @@ async def _in_chunks(data: bytes) -> AsyncIterator[bytes]:
         await asyncio.sleep(0)  # a fast reader would otherwise keep the event loop to itself
 
 
-async def _watch(stepper: Stepper, timeout: int) -> None:
+async def _watch(streams: AsyncStreams, timeout: int) -> None:
     """A device that hangs raises nothing, but its thread stops taking calls."""
     try:
         while True:
-            await asyncio.wait_for(asyncio.wrap_future(stepper.client.worker.start(lambda: None)), timeout)
+            await asyncio.wait_for(asyncio.wrap_future(streams.instance.worker.start(lambda: None)), timeout)
             await asyncio.sleep(1)
     except TimeoutError:
-        stepper.die(f"it has been stuck for {timeout} s, which is the --engine-timeout")
-        logger.error(stepper.cause_of_death)
+        streams.die(f"it has been stuck for {timeout} s, which is the --engine-timeout")
+        logger.error(streams.cause_of_death)

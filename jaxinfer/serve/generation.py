@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from jaxinfer.instance.async_streams import AsyncStream, AsyncStreams, EngineDeadError
 from jaxinfer.outputs import RequestOutput
 from jaxinfer.serve.gate import Queue, cleanup_of, places_of
 from jaxinfer.serve.kv_leases import KVLeases
@@ -19,8 +20,6 @@ from jaxinfer.serve.protocol import KVTransferParams
 from jaxinfer.serve.replies import Reply
 from jaxinfer.serve.threads import Threads
 from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, json_response
-from jaxinfer.stepper import EngineDeadError, Stepper
-from jaxinfer.stream import Stream
 
 logger = logging.getLogger("jaxinfer")
 
@@ -28,27 +27,27 @@ logger = logging.getLogger("jaxinfer")
 class Generation:
     def __init__(
         self,
-        stepper: Stepper,
+        streams: AsyncStreams,
         options: ServerOptions,
         queue: Queue,
         leases: KVLeases,
         puller: KVPuller,
         threads: Threads,
     ) -> None:
-        self._stepper, self._options, self._queue = stepper, options, queue
+        self._streams, self._options, self._queue = streams, options, queue
         self._leases, self._puller, self._threads = leases, puller, threads
 
     async def answer(self, request: Request, check: Callable[[bytes], Order], kind: type[Reply]) -> Response:
         arrived, loop, cleanup = time.monotonic(), asyncio.get_running_loop(), cleanup_of(request)
-        self._stepper.check_alive()
+        self._streams.check_alive()
 
-        def prepare(raw: bytes) -> tuple[Order, Reply, Stream]:
+        def prepare(raw: bytes) -> tuple[Order, Reply, AsyncStream]:
             order = check(raw)
             name = request.headers.get("x-request-id", "")[:256] or order.body.request_id or uuid.uuid4().hex
-            reply = kind(order, name, self._options, self._stepper.client.core.fingerprint)
+            reply = kind(order, name, self._options, self._streams.instance.fingerprint)
             if self._options.enable_log_requests:
                 _log(reply.id, order)
-            return order, reply, Stream(order.jobs, name, loop)
+            return order, reply, AsyncStream(self._streams, order.jobs, name, loop)
 
         order, reply, stream = await self._threads.read(prepare, await request.body())
         samples = len(order.jobs) * order.params.n
@@ -59,13 +58,13 @@ class Generation:
         if transfer.do_remote_decode:
             offer = asyncio.create_task(self._leases.offer(order.jobs, *request.scope["server"]))
             cleanup.callback(offer.cancel)
-        cleanup.enter_context(self._stepper.running(stream, arrived))
+        cleanup.enter_context(self._streams.running(stream, arrived))
         if order.body.stream:
             headers = {"Cache-Control": "no-cache"}
             events = _events(stream, reply, self._threads)
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         outputs: dict[int, RequestOutput] = {}
-        while stream.unfinished:
+        while stream.jobs:
             outputs |= await stream.read()
         offered = await offer if offer else None
         entries = reply.entries(outputs)
@@ -73,18 +72,17 @@ class Generation:
         return json_response(await self._threads.write(entries, reply.whole, outputs, offered))
 
 
-async def _events(stream: Stream, reply: Reply, threads: Threads) -> AsyncIterator[bytes]:
+async def _events(stream: AsyncStream, reply: Reply, threads: Threads) -> AsyncIterator[bytes]:
     """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
     try:
-        while stream.unfinished:
+        while stream.jobs:
             outputs = await stream.read()
             events = await threads.write(reply.entries(outputs), reply.events, outputs)
-            yield events if stream.unfinished else events + reply.last_events().encode()
+            yield events if stream.jobs else events + reply.last_events().encode()
     except EngineDeadError as error:
         yield (event(ApiError(503, str(error)).to_json()) + LAST_EVENT).encode()
 
 
 def _log(name: str, order: Order) -> None:
     for job in order.jobs:
-        first = job.samples[0]
-        logger.info(f"Request {name!r}: {job.prompt or first.token_ids.tolist()!r}, {first.params}")
+        logger.info(f"Request {name!r}: {job.prompt!r}, {job.asked.params}")

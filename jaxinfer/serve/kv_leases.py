@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import Sequence
 from typing import Any
 
-from jaxinfer.jobs import Job
+from jaxinfer.instance.async_streams import AsyncStream, AsyncStreams
+from jaxinfer.instance.jobs import Job
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.wire import ApiError
-from jaxinfer.stepper import Stepper
-from jaxinfer.stream import Stream
 
 logger = logging.getLogger("jaxinfer")
 
@@ -20,8 +18,8 @@ logger = logging.getLogger("jaxinfer")
 class KVLeases:
     """The KV waits in host memory, so a decode server that never comes holds no page."""
 
-    def __init__(self, stepper: Stepper, options: ServerOptions) -> None:
-        self._stepper, self._options = stepper, options
+    def __init__(self, streams: AsyncStreams, options: ServerOptions) -> None:
+        self._streams, self._options = streams, options
         self._engine_id = secrets.token_hex(16)
         self._leases: dict[tuple[str, int], tuple[KVBundle, asyncio.TimerHandle]] = {}  # oldest first
         self.held_bytes = 0
@@ -36,7 +34,7 @@ class KVLeases:
             "remote_engine_id": self._engine_id,
             "remote_request_id": ticket,
             "remote_block_ids": list(range(len(jobs))),  # a bundle for each prompt
-            "remote_num_tokens": sum(job.samples[0].prompt_length for job in jobs),
+            "remote_num_tokens": sum(job.asked.prompt_length for job in jobs),
             "remote_host": host,
             "remote_port": port,
         }
@@ -50,21 +48,14 @@ class KVLeases:
         return bundle
 
     async def _export(self, job: Job, key: tuple[str, int]) -> None:
-        client, loop, request = self._stepper.client, asyncio.get_running_loop(), job.samples[0]
-
-        def prepare() -> Stream:
-            ids = request.token_ids[: request.prompt_length].tolist()
-            return Stream([client.export_job(ids, request.cache_salt)], key[0], loop)
-
+        loop, intake = asyncio.get_running_loop(), self._streams.instance.intake
         try:
-            stream = await asyncio.to_thread(prepare)
-            with self._stepper.running(stream, time.monotonic()):
-                try:
-                    while stream.unfinished:
-                        await stream.read()
-                    bundle = await asyncio.to_thread(client.collect_kv, stream.jobs[0])
-                finally:
-                    self._stepper.abort([stream])  # even a finished export holds pages
+            export = await asyncio.to_thread(lambda: intake.export(job.prompt_ids(), job.asked.cache_salt))
+            stream = AsyncStream(self._streams, [export], key[0], loop)
+            with self._streams.running(stream):
+                while stream.jobs:
+                    await stream.read()
+            bundle = await asyncio.to_thread(export.bundle)
         except (ValueError, MemoryError) as error:
             logger.warning(f"A prompt's KV was not exported, so the decode server will recompute it: {error}")
             return

@@ -9,9 +9,8 @@ import httpx
 import numpy as np
 from prometheus_client import Counter
 
-from jaxinfer.client import Client
-from jaxinfer.engine.request import Request
-from jaxinfer.jobs import Job
+from jaxinfer.instance.instance import Instance
+from jaxinfer.instance.jobs import Job
 from jaxinfer.kv_bundle import BLOCK, KVBundle
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.protocol import KVTransferParams
@@ -24,8 +23,8 @@ _HEADER_BYTES = 2**16
 
 
 class KVPuller:
-    def __init__(self, client: Client, options: ServerOptions, outcomes: Mapping[str, Counter]) -> None:
-        self._client, self._timeout, self._outcomes = client, options.kv_pull_timeout, outcomes
+    def __init__(self, instance: Instance, options: ServerOptions, outcomes: Mapping[str, Counter]) -> None:
+        self._instance, self._timeout, self._outcomes = instance, options.kv_pull_timeout, outcomes
         self._peers = [httpx.URL(peer) for peer in options.kv_peers]
         self._turns = asyncio.Semaphore(_PULLS_AT_ONCE)
         self.http = httpx.AsyncClient(
@@ -42,8 +41,8 @@ class KVPuller:
             async with asyncio.timeout(self._timeout):
                 for place, job in enumerate(jobs):
                     async with self._turns:
-                        data = await self._fetch(source, place, job.samples[0].prompt_length)
-                        await asyncio.to_thread(self._import, data, job.samples[0])
+                        data = await self._fetch(source, place, job.asked.prompt_length)
+                        await asyncio.to_thread(self._import, data, job)
         except Exception as error:
             self._outcomes["failed"].inc()
             logger.warning(f"A pull of KV failed, so the prompt is recomputed: {error!r}")
@@ -66,7 +65,7 @@ class KVPuller:
         raise failure
 
     async def _download(self, url: httpx.URL, tokens: int) -> bytearray:
-        config, data = self._client.core.config, bytearray()
+        config, data = self._instance.description.config, bytearray()
         float32_bytes = 4 * 2 * config.num_layers * config.num_kv_heads * config.head_dim
         most = (tokens + BLOCK) * (float32_bytes + 8) + _HEADER_BYTES
         async with self.http.stream("GET", url) as response:
@@ -80,9 +79,8 @@ class KVPuller:
                     raise ValueError(f"{url.host} sent more than the KV of {tokens} tokens.")
         return data
 
-    def _import(self, data: bytearray, request: Request) -> None:
+    def _import(self, data: bytearray, job: Job) -> None:
         bundle = KVBundle.from_bytes(data)  # type: ignore[arg-type]
-        # A copy: after a timeout the request runs meanwhile, and an array cannot grow while NumPy views it.
-        if not np.array_equal(bundle.token_ids, request.token_ids[: request.prompt_length]):
+        if not np.array_equal(bundle.token_ids, job.prompt_ids()):
             raise ValueError("The KV bundle is of another prompt.")
-        self._client.import_kv(bundle, request.cache_salt)
+        self._instance.import_kv(bundle, job.asked.cache_salt)

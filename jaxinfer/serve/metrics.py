@@ -6,16 +6,17 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jaxinfer.core import Core
-from jaxinfer.stepper import Track
+from jaxinfer.instance.instance import Instance
+from jaxinfer.instance.loop import Track
 
 _SECONDS = [round(step * 10.0**power, 5) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    def __init__(self, core: Core, model_name: str) -> None:
-        self._core, self._labels = core, {"model_name": model_name, "engine": "0"}
+    def __init__(self, instance: Instance, model_name: str) -> None:
+        self._loop, self._model = instance.loop, instance.description
+        self._labels = {"model_name": model_name, "engine": "0"}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -48,9 +49,9 @@ class Metrics(Collector):
         self._unfinished_samples: dict[object, int] = {}  # of the jobs that have some finished ones
 
     def observe(self, track: Track, now: float) -> None:
-        """The stepper's observer."""
+        """The loop's observer."""
         request = track.request
-        if request.keeps_pages:  # an export of KV, which shadows a request that is counted
+        if request.asked.keeps_pages:  # an export of KV, which shadows a request that is counted
             return
         if new_tokens := len(request.token_ids) - track.length:
             self._generation_tokens.inc(new_tokens)
@@ -58,37 +59,42 @@ class Metrics(Collector):
                 self._between_tokens.observe(now - track.last_token)
             else:
                 self._first_token.observe(now - track.arrived)
-                self._prompt_tokens.inc(request.prompt_length)
-                self._cache_queries.inc(request.prompt_length * self._core.layout.limits.prefix_caching)
-                self._cache_hits.inc(request.cached_tokens or 0)
-        if request.done:
+                self._prompt_tokens.inc(request.asked.prompt_length)
+                self._cache_queries.inc(
+                    request.asked.prompt_length * self._model.layout.limits.prefix_caching
+                )
+                self._cache_hits.inc(request.progress.cached_tokens or 0)
+        if request.result.finish_reason:
             self._observe_ending(track, now)
 
     def _observe_ending(self, track: Track, now: float) -> None:
-        request, job = track.request, track.stream.jobs[track.place[0]]
-        self._endings[str(request.finish_reason)].inc()
+        request, job = track.request, track.job
+        self._endings[str(request.result.finish_reason)].inc()
         if unfinished := self._unfinished_samples.pop(job, len(job.samples)) - 1:
             self._unfinished_samples[job] = unfinished
-        if request.finish_reason in ("abort", "error"):  # its times and lengths say nothing about the engine
+        if request.result.finish_reason in (
+            "abort",
+            "error",
+        ):  # its times and lengths say nothing about the engine
             return
         admitted, first_token = track.admitted or now, track.first_token or now
-        generated = len(request.token_ids) - request.prompt_length
+        generated = len(request.token_ids) - request.asked.prompt_length
         self._whole_time.observe(now - track.arrived)
         self._queue_time.observe(admitted - track.arrived)
         self._prefill_time.observe(first_token - admitted)
         self._decode_time.observe(now - first_token)
         if generated > 1:
             self._token_time.observe((now - first_token) / (generated - 1))
-        self._prompt_length.observe(request.prompt_length)
+        self._prompt_length.observe(request.asked.prompt_length)
         self._output_length.observe(generated)
         if not unfinished:
             longest = max(len(sample.token_ids) for sample in job.samples)
-            self._longest_output.observe(longest - request.prompt_length)
+            self._longest_output.observe(longest - request.asked.prompt_length)
 
     def collect(self) -> Iterator[Metric]:
         """Reads single numbers without the engine's thread, so a scrape never waits for a step."""
-        scheduler, stats = self._core.engine.scheduler, self._core.stats
-        used = 1 - len(scheduler.pool.free) / self._core.layout.limits.pages
+        scheduler, stats = self._loop.engine.scheduler, self._loop.stats
+        used = 1 - len(scheduler.pool.free) / self._model.layout.limits.pages
         for kind, name, description, value in (
             (GaugeMetricFamily, "num_requests_running", "Samples that hold a seat.", len(scheduler.running)),
             (GaugeMetricFamily, "num_requests_waiting", "Samples that wait for one.", len(scheduler.waiting)),
@@ -101,10 +107,10 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", description, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family
-        if speculation := self._core.speculation:
+        if self._model.drafts:
             name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
             family = CounterMetricFamily(name, "Drafts kept, by their place in a step.", labels=labels)
-            for place in range(speculation.drafts):
+            for place in range(self._model.drafts):
                 family.add_metric([*self._labels.values(), str(place)], stats.accepted_by_position[place])
             yield family
 

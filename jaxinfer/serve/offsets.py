@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 
-from jaxinfer.engine.request import Request
+from jaxinfer.instance.jobs import Job
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.tokenizer import Tokenizer
@@ -35,12 +35,13 @@ class Offsets:
         return self._length - len(own) if isinstance(own, str) and added.endswith(own) else start
 
 
-def prompt_offsets(request: Request, text: str | None, add_special_tokens: bool) -> list[int]:
+def prompt_offsets(job: Job, add_special_tokens: bool) -> list[int]:
     """In the prompt's text if it was given as that, or else in what its ids spell."""
-    if text is None or request.tokenizer is None:
-        spelt = Offsets(request.tokenizer, [], SamplingParams(skip_special_tokens=False), 0)
-        return spelt.of(request.token_ids[: request.prompt_length])
-    (encoding,) = request.tokenizer.pieces.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    text, tokenizer = job.text, job.asked.tokenizer
+    if text is None or tokenizer is None:
+        spelt = Offsets(tokenizer, [], SamplingParams(skip_special_tokens=False), 0)
+        return spelt.of(job.prompt_ids())
+    (encoding,) = tokenizer.pieces.backend.encode_batch([text], add_special_tokens=add_special_tokens)
     offsets, covered = [], 0
     for start, end in encoding.offsets:
         # An added token spans nothing. Some tokenizers leave a word's space out of its span.

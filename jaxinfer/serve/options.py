@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
-from jaxinfer.cli import flag_name
+from jaxinfer.options.flags import flag_name
 from jaxinfer.sampling_params import MAX_N, MAX_STOP_STRINGS
 
 CLIENT_TIMEOUT = 300

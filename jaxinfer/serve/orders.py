@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from jaxinfer._values import as_token_ids
-from jaxinfer.core import Core
 from jaxinfer.inputs import parse_prompts
-from jaxinfer.intake import Prompt, context_limit
-from jaxinfer.jobs import Job
+from jaxinfer.instance.description import ModelDescription
+from jaxinfer.instance.intake import Intake, Prompt, context_limit
+from jaxinfer.instance.jobs import Job
+from jaxinfer.options.values import as_token_ids
 from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS
 from jaxinfer.sampling_params import (
     MAX_BAD_WORDS,
@@ -59,11 +59,11 @@ class Order:
 
     @property
     def params(self) -> SamplingParams:
-        return self.jobs[0].samples[0].params
+        return self.jobs[0].asked.params
 
     def entries(self, place: int, choices: int, tokens: int) -> int:
         """The tokens and logprobs in the starts of so many of a prompt's choices, and in `tokens` more."""
-        body, params, prompt = self.body, self.params, self.jobs[place].samples[0].prompt_length
+        body, params, prompt = self.body, self.params, self.jobs[place].asked.prompt_length
         for_each_token = 1 + (params.logprobs or 0)
         about_prompt = prompt * body.return_token_ids
         if body.prompt_logprobs is not None:
@@ -82,7 +82,7 @@ class Order:
         """
         params, count = self.params, 0
         for place, job in enumerate(self.jobs):
-            room = job.samples[0].max_length - job.samples[0].prompt_length
+            room = job.asked.room
             tokens = room if params.max_tokens or params.ignore_eos else min(room, params.min_tokens)
             count += self.entries(
                 place, params.n, 0 if self.prompt_only or self.body.stream else params.n * tokens
@@ -101,14 +101,15 @@ def check_reply_size(entries: int, options: ServerOptions) -> None:
 
 @dataclass(frozen=True)
 class Desk:
-    core: Core
+    model: ModelDescription
+    intake: Intake
     options: ServerOptions
     queue: Queue
 
     @property
     def max_text_bytes(self) -> int:
         """Tokenising takes up to 300 times a text's size in memory, and a text cannot be split safely."""
-        return self.options.max_text_bytes or max(2**20, 8 * self.core.layout.max_length)
+        return self.options.max_text_bytes or max(2**20, 8 * self.model.layout.max_length)
 
     def completion(self, raw: bytes) -> Order:
         body = CompletionBody.parse(raw, _MOST_ENTRIES)
@@ -131,7 +132,7 @@ class Desk:
             return self._within_limit(Order(body, jobs, seed, echoes, prompt_only))
 
     def chat(self, raw: bytes) -> Order:
-        body = ChatBody.parse(raw, _MOST_ENTRIES | {"messages": self.core.layout.max_length})
+        body = ChatBody.parse(raw, _MOST_ENTRIES | {"messages": self.model.layout.max_length})
         spellings = {"logprobs": "top_logprobs"}
         if body.max_completion_tokens is not None:
             spellings["max_tokens"] = "max_completion_tokens"
@@ -157,9 +158,9 @@ class Desk:
             return self._within_limit(Order(body, jobs, seed, [echo], role=role))
 
     def tokenize(self, raw: bytes) -> str:
-        body = TokenizeBody.parse(raw, {"messages": self.core.layout.max_length})
+        body = TokenizeBody.parse(raw, {"messages": self.model.layout.max_length})
         with self._checking(body):
-            tokenizer = self.core.intake.require_tokenizer("/tokenize")
+            tokenizer = self.model.require_tokenizer("/tokenize")
             if (body.prompt is None) == (body.messages is None):
                 raise ValueError("Give either prompt or messages, and not both.")
             text = self._render(body.messages, body) if body.messages else body.prompt or ""
@@ -167,14 +168,14 @@ class Desk:
             special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
             ids = tokenizer.encode(text, special)
             names = list(map(tokenizer.pieces.backend.id_to_token, ids)) if body.return_token_strs else None
-            length = self.core.layout.max_length
+            length = self.model.layout.max_length
             return to_json({"count": len(ids), "max_model_len": length, "tokens": ids, "token_strs": names})
 
     def detokenize(self, raw: bytes) -> str:
         body = DetokenizeBody.parse(raw)
         with self._checking(body):
-            tokenizer = self.core.intake.require_tokenizer("/detokenize")
-            ids = self.core.intake.in_vocabulary("tokens", as_token_ids("tokens", body.tokens))
+            tokenizer = self.model.require_tokenizer("/detokenize")
+            ids = self.intake.in_vocabulary("tokens", as_token_ids("tokens", body.tokens))
             # An id that has no text still takes memory.
             sizes = (
                 count * (len(tokenizer.token_bytes(token)) or 1) for token, count in Counter(ids).items()
@@ -207,12 +208,12 @@ class Desk:
         if size > self.max_text_bytes:
             raise ValueError(
                 f"The text of {name} is too long: it has {size} bytes, and the server's --max-text-bytes is "
-                f"{self.max_text_bytes}. {context_limit(self.core.layout.max_length)} Shorten the text."
+                f"{self.max_text_bytes}. {context_limit(self.model.layout.max_length)} Shorten the text."
             )
 
     def _check_id_counts(self, prompt: Any) -> None:
         """Before any id is read."""
-        length = self.core.layout.max_length
+        length = self.model.layout.max_length
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         for place, ids in enumerate(prompt if several else [prompt]):
             if isinstance(ids, list) and len(ids) >= length:
@@ -223,7 +224,7 @@ class Desk:
                 )
 
     def _params(self, body: GenerationBody, own: dict[str, Any], **defaults: Any) -> SamplingParams:
-        options, length = self.options, self.core.layout.max_length
+        options, length = self.options, self.model.layout.max_length
         if body.stream_options and not body.stream:
             raise ValueError("stream_options needs stream. Set that to true.")
         if transfer := body.kv_transfer_params:
@@ -243,10 +244,10 @@ class Desk:
             raise _over_limit(
                 "stop", f"{len(body.stop)} strings", "--max-stop-strings", options.max_stop_strings
             )
-        params = SamplingParams(**defaults | self.core.sampling_defaults | given)
+        params = SamplingParams(**{**defaults, **self.model.sampling_defaults, **given})
         params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         if params.bad_words:  # before they are tokenised
-            most = MAX_BAD_WORD_TOKENS * self.core.intake.require_tokenizer("bad_words").max_token_chars
+            most = MAX_BAD_WORD_TOKENS * self.model.require_tokenizer("bad_words").max_token_chars
             if (longest := max(len(word.lstrip() or word) for word in params.bad_words)) > most:
                 raise ValueError(
                     f"An entry of bad_words has {longest} characters. "
@@ -269,7 +270,7 @@ class Desk:
             )
         self.queue.check_room(samples - 1)  # before the work. The room is taken after it, on the event loop.
         seeds, jobs = _seeds(body.seed, len(prompts)), []
-        made = self.core.intake.generations(
+        made = self.intake.generations(
             prompts, params, add_special_tokens=special_tokens, cache_salt=body.cache_salt
         )
         for place, seed in enumerate(seeds):
@@ -277,7 +278,7 @@ class Desk:
                 jobs.append(next(made))
             except ValueError as error:
                 raise ValueError(f"Item {place}: {error}" if place else str(error)) from None
-            jobs[-1].samples[0].params.seed = seed
+            jobs[-1].asked.params.seed = seed
         return jobs, seeds[0] if len(set(seeds)) == 1 else seeds
 
     def _render(self, messages: list[Message], options: TemplateOptions) -> str:
@@ -289,7 +290,7 @@ class Desk:
                 "chat_template is refused, since a template is code. "
                 "Leave it out, or start the server with --trust-request-chat-template."
             )
-        text = self.core.intake.require_tokenizer("A chat").render_chat(
+        text = self.model.require_tokenizer("A chat").render_chat(
             [dict(message) for message in messages],
             chat_template=options.chat_template,
             add_generation_prompt=options.add_generation_prompt,
@@ -303,7 +304,7 @@ class Desk:
     def _text_of(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self.core.intake.tokenizer.decode(prompt) if self.core.intake.tokenizer else ""
+        return self.model.tokenizer.decode(prompt) if self.model.tokenizer else ""
 
 
 def _seeds(given: int | list[int] | None, prompts: int) -> list[int]:

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
 
+from jaxinfer.options.schema import Lacking, check_asks_nothing
 from jaxinfer.serve.wire import ApiError, read_object
 
-# OpenAI's and vLLM's fields that we lack, each with the values besides null that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+# OpenAI's fields as well as vLLM's.
+_LACKING: Lacking = {
     "audio": (),
     "detokenize": (True,),
     "ec_transfer_params": ({},),
@@ -65,9 +66,11 @@ class Body(BaseModel):
         for name, most in (most_entries or {}).items():
             if isinstance(items := given.get(name), list | dict) and len(items) > most:
                 raise ApiError(400, f"{name} has {len(items)} entries. Give at most {most}.", name)
-        for name, harmless in (_UNSUPPORTED | {"best_of": (given.get("n", 1),)}).items():
-            if name in given and given[name] not in harmless:
-                raise ApiError(400, f"jaxinfer does not support {name}. Leave it unset.", name)
+        for name, harmless in {**_LACKING, "best_of": [given.get("n", 1)]}.items():
+            try:
+                check_asks_nothing(name, given.get(name), harmless)
+            except ValueError as error:
+                raise ApiError(400, str(error), name) from None
         try:
             return cls.model_validate(given)
         except ValidationError as error:

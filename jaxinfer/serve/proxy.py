@@ -14,11 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from jaxinfer.cli import Parser, run_command
+from jaxinfer.options.flags import Parser
 from jaxinfer.serve import options
 from jaxinfer.serve.gate import Gate, Queue, cleanup_of
 from jaxinfer.serve.listener import Listener
 from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, read_object, to_json
+from jaxinfer.system.command import run_command
 
 logger = logging.getLogger("jaxinfer")
 

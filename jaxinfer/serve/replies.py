@@ -33,11 +33,11 @@ class Reply(ABC):
             "system_fingerprint": fingerprint,
             "seed": order.seed,
         }
-        tokenizer, self._top = order.jobs[0].samples[0].tokenizer, order.params.logprobs or 0
+        tokenizer, self._top = order.jobs[0].asked.tokenizer, order.params.logprobs or 0
         self._logprobs = LogprobWriter(tokenizer, order.body.return_tokens_as_token_ids, self._top)
         self._streaming = order.body.stream_options or StreamOptions()
         self._reports_cached = options.enable_prompt_tokens_details
-        self._prompt_tokens = sum(job.samples[0].prompt_length for job in order.jobs)
+        self._prompt_tokens = sum(job.asked.prompt_length for job in order.jobs)
         self._completion_tokens = 0
         self._first_outputs: dict[int, RequestOutput] = {}  # later ones lack the prompt's logprobs
         self._begun: set[int] = set()  # the choices that have been written to
@@ -159,7 +159,7 @@ class CompletionReply(Reply):
         if self._last_echo is None or self._last_echo[0] != place:
             job, output = self._order.jobs[place], self._first_outputs[place]
             ids, positions = output.prompt_token_ids, output.prompt_logprobs or []
-            offsets = prompt_offsets(job.samples[0], job.prompt, self._body.add_special_tokens)
+            offsets = prompt_offsets(job, self._body.add_special_tokens)
             self._last_echo = place, self._logprobs.for_completion(ids, positions, offsets)
         return self._last_echo[1]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from jaxinfer._values import as_text, is_collection, refusal
+from jaxinfer.options.values import as_text, is_collection, refusal
 
 Message = dict[str, Any]
 

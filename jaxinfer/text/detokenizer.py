@@ -23,7 +23,6 @@ class Detokenizer:
         self._num_tokens = 0
         # The text that no stop string can cut. It only grows, so another thread may read it.
         self.stable_parts: list[str] = []
-        self._joined, self._joined_parts = "", 0
         self._stops_by_last_char: dict[str, list[str]] = {}
         for stop in params.stop:
             self._stops_by_last_char.setdefault(stop[-1], []).append(stop)
@@ -35,17 +34,6 @@ class Detokenizer:
         # The latest skipped tokens, each after this many of the text's characters.
         self._hidden: deque[tuple[int, str]] = deque(maxlen=self._max_tail + 1)
         self._length = 0
-
-    @property
-    def text(self) -> str:
-        return self.stable_text + self.held_text
-
-    @property
-    def stable_text(self) -> str:
-        """The text that no stop string can cut any more. Once the sample has ended, read `text`."""
-        self._joined += "".join(self.stable_parts[self._joined_parts :])
-        self._joined_parts = len(self.stable_parts)
-        return self._joined
 
     @property
     def held_text(self) -> str:

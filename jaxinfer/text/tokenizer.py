@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from jaxinfer._values import as_text, refusal
+from jaxinfer.options.values import as_text, refusal
 from jaxinfer.text._chat import Message, read_messages, with_developer_as_system, with_fixed_date
 from jaxinfer.text._pieces import Pieces
 from jaxinfer.text._template import find_form, omissions

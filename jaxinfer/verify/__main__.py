@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from jaxinfer.cli import Parser, add_engine_flags, engine_options, run_command
+from jaxinfer.options.flags import Parser, add_engine_flags, engine_options
+from jaxinfer.system.command import run_command
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -145,7 +145,7 @@ def _sharing(subject: Subject, traffic: Traffic) -> Row:
         traffic.prompts[0],
         subject.layout.limits,
     )
-    if not subject.core.runner.prefixes:
+    if not subject.layout.shares_prefixes:
         return Row(name, None, "it takes the Hopper backend, one context rank, and no disable_cascade_attn")
     if len(longest) < 1000 or limits.seats < 12:
         return Row(name, None, "it takes a max_model_len of 1025 and a max_num_seqs of 12")
@@ -208,7 +208,7 @@ def check_contract(model: str, options: dict[str, Any]) -> Iterator[Row]:
         theirs, evidence = child.submit(_in_new_process, model, options).result()
 
     subject = Subject(model, options)
-    traffic, layout, kv_heads = subject.traffic(), subject.layout, subject.core.config.num_kv_heads
+    traffic, layout, kv_heads = subject.traffic(), subject.layout, subject.config.num_kv_heads
     base = subject.run(traffic)
     name = "a new process, fewer cores, no compile cache, other JAX settings"
     yield Row(name, True, evidence, base.difference(theirs))

@@ -6,20 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.config import EngineOptions
-from jaxinfer.core import Core
+from jaxinfer.instance.plan import make_plan
+from jaxinfer.options.engine import EngineOptions
 from jaxinfer.verify.subject import Row, Subject, Trial
 from jaxinfer.verify.traffic import Traffic
 
 
 def _weight_parts(subject: Subject) -> tuple[int, str]:
-    arrays = subject.core.runner.weights.arrays.values()
+    arrays = subject.instance.runner.weights.arrays.values()
     count = max(len({repr(shard.index) for shard in array.addressable_shards}) for array in arrays)
     return count, f"weights in {count} part{'s' * (count > 1)}"
 
 
 def _kv_parts(subject: Subject) -> tuple[int, str]:
-    shards = subject.core.runner.caches[0].addressable_shards
+    shards = subject.instance.runner.caches[0].addressable_shards
     count = len({repr(shard.index[0]) for shard in shards if np.asarray(shard.data).any()})
     return count, f"KV written in {count} pool{'s' * (count > 1)}"
 
@@ -56,7 +56,7 @@ def check_parallelism(
 def _refusal(model: str, options: dict[str, Any]) -> str | None:
     """Only planning may refuse. An error in loading or running is a fault, and is not skipped."""
     try:
-        Core(model, EngineOptions.parse(options))
+        make_plan(model, EngineOptions.parse(options))
     except ValueError as error:
         return str(error)
     return None

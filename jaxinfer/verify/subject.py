@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxinfer.engine.stats import Stats
-from jaxinfer.llm import LLM
+from jaxinfer.llm import LLM, instance_of
 from jaxinfer.verify.traffic import Results, Traffic, first_difference, make_traffic, results_of
 
 
@@ -31,15 +31,15 @@ class Subject:
 
     def __init__(self, model: str, options: dict[str, Any]) -> None:
         self.llm = LLM(model, **options)
-        self.core = self.llm._core
-        self.layout, self.vocab_size = self.core.layout, self.core.config.vocab_size
+        self.instance = instance_of(self.llm)
+        self.layout, self.config = self.instance.description.layout, self.instance.description.config
+        self.vocab_size = self.config.vocab_size
 
     def traffic(self) -> Traffic:
         return make_traffic(self.vocab_size, self.layout.max_length, min(3, self.layout.max_logprobs))
 
     def restart(self, *, overlap: bool = True, **limits: Any) -> None:
-        self.core.restart(replace(self.layout.limits, **limits))
-        self.core.engine.overlap = overlap
+        self.instance.restart(replace(self.layout.limits, **limits), overlap)
 
     def generate(self, traffic: Traffic) -> Trial:
         before = self.llm.stats

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, SharedRun, State
+from pallas_kernels.backend import Heads, Projected, Projection, SharedRange, State
 from pallas_kernels.hopper.common import ROW_GROUP
 from pallas_kernels.hopper.decode_attention import attend_ranges, decode_attention
 from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
@@ -21,7 +21,7 @@ from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attent
 from pallas_kernels.hopper.rotary import rotate_and_store
 from pallas_kernels.hopper.shared_attention import Placed, attend_shared, place_shared
 from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
-from pallas_kernels.hopper.tiles import FP8_RUN, Problem, estimated_us, tiles_for
+from pallas_kernels.hopper.tiles import FP8_SUM_LENGTH, Problem, estimated_us, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
@@ -44,7 +44,7 @@ class Hopper:
 
     def pack(self, weight: jax.Array) -> jax.Array:
         """Also for quantised rows, whose depth must match."""
-        spare = -weight.shape[1] % FP8_RUN if weight.dtype.itemsize == 1 else 0
+        spare = -weight.shape[1] % FP8_SUM_LENGTH if weight.dtype.itemsize == 1 else 0
         return jnp.pad(weight, [(0, 0), (0, spare)]) if spare else weight
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
@@ -99,9 +99,9 @@ class Hopper:
         return rotate_and_store(projected, slots, cache, heads)
 
     def plan_sharing(
-        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+        self, ranges: Sequence[SharedRange], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
     ) -> SharedReads:
-        return SharedReads(runs, lowest, SharedSizes(rows, heads, max_length, self.sms))
+        return SharedReads(ranges, lowest, SharedSizes(rows, heads, max_length, self.sms))
 
     def plan_attention(
         self,

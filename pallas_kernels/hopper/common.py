@@ -97,10 +97,13 @@ def store_to(ref: Ref, value: jax.Array) -> None:
 
 
 def deal(items: jax.Array, sm: jax.Array, sms: int) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    """How many items this SM gets, and its item for each lap. Back and forth, sorted items balance well."""
+    """How many items this SM gets, and a function that gives its nth.
 
-    def item_at(lap: jax.Array) -> jax.Array:
-        return lap * sms + jnp.where(lap & 1, sms - 1 - sm, sm)
+    Items are dealt back and forth over the SMs, which balances the load if they are sorted by size.
+    """
+
+    def item_at(nth: jax.Array) -> jax.Array:
+        return nth * sms + jnp.where(nth & 1, sms - 1 - sm, sm)
 
     whole_laps = lax.div(items, sms)
     return whole_laps + (item_at(whole_laps) < items).astype(jnp.int32), item_at

@@ -59,7 +59,7 @@ class ConsumerPair(NamedTuple):
     def attend_block(
         self,
         queries: Ref,
-        slot: jax.Array,
+        stage: jax.Array,
         states: States,
         closing: tuple[jax.Array, Callable[[State, State], State]],
         masking: tuple[jax.Array, Callable[[], jax.Array]] | None,
@@ -69,11 +69,11 @@ class ConsumerPair(NamedTuple):
         `masking` is whether some scores may be hidden, and what then says which are visible.
         """
         keys, values, (starts_segment, close) = self.keys, self.values, closing
-        plgpu.barrier_wait(keys.full.at[slot])
+        plgpu.barrier_wait(keys.full.at[stage])
 
         def score(acc: Ref) -> tuple[States, jax.Array]:
             # Queries stay in shared memory: ptxas 13.0 overwrites them if held in registers.
-            plgpu.wgmma(acc, queries, keys.smem.at[slot].transpose((1, 0)))
+            plgpu.wgmma(acc, queries, keys.smem.at[stage].transpose((1, 0)))
             self._pass_turn()
             closed = lax.cond(
                 starts_segment, lambda: (close(*states), softmax.fresh(queries.shape[1])), lambda: states
@@ -81,15 +81,15 @@ class ConsumerPair(NamedTuple):
             return closed, acc[...]
 
         (folded, state), scores = pl.run_scoped(score, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
-        plgpu.barrier_arrive(keys.free.at[slot])
+        plgpu.barrier_arrive(keys.free.at[stage])
         if masking:
             at_edge, visible = masking
             scores = lax.cond(at_edge, lambda x: jnp.where(visible(), x, -jnp.inf), lambda x: x, scores)
         weights, state = softmax.weigh(state, scores, queries.dtype)
         # The softmax belongs before our turn.
         weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
-        plgpu.barrier_wait(values.full.at[slot])
+        plgpu.barrier_wait(values.full.at[stage])
         self._take_turn()  # a turn is this block's values, then the next block's scores
-        state = softmax.add_values(State(acc, state.top, total), weights, values.smem.at[slot])
-        plgpu.barrier_arrive(values.free.at[slot])
+        state = softmax.add_values(State(acc, state.top, total), weights, values.smem.at[stage])
+        plgpu.barrier_arrive(values.free.at[stage])
         return folded, state

@@ -24,7 +24,7 @@ from pallas_kernels.hopper.common import (
 )
 from pallas_kernels.hopper.decode_plan import DecodePlan
 from pallas_kernels.hopper.fold import FEW_ROWS, fold_parts
-from pallas_kernels.hopper.kv_ring import SLOTS, Ring, copy_if, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.kv_ring import STAGES, Ring, copy_if, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.stored_state import ACC_WIDTH, STATE_WIDTH, load_state, store_state, unpacked
 from pallas_kernels.spans import KeyRanges
@@ -80,7 +80,7 @@ def _attend_parts(
     sms = min(sms, len(work) * kv_heads)
     # Smaller copies read less of a last page's unused end, but take longer to issue.
     many = rows > FEW_ROWS
-    run = min(cache.shape[3], 16 if many else BLOCK)
+    piece_keys = min(cache.shape[3], 16 if many else BLOCK)
     # The producer fetches the states that a part resumes, if shared memory has room for them.
     landing = 2 * height if shared is not None and height == ROW_GROUP else 0
     # A group's heads, and the first of the tensor cores' rows that they take. Two warps share 16 heads.
@@ -103,29 +103,29 @@ def _attend_parts(
 
         @pl.when(many and lax.axis_index("wg") == 0)
         def clear_values() -> None:
-            for slot in range(SLOTS):
-                values.smem[slot] = plgpu.layout_cast(jnp.zeros((BLOCK, dim), q.dtype), softmax.WGMMA)
+            for stage in range(STAGES):
+                values.smem[stage] = plgpu.layout_cast(jnp.zeros((BLOCK, dim), q.dtype), softmax.WGMMA)
             plgpu.commit_smem()
 
         await_inputs()
         # The count is read from this SM's first entry, so one memory access brings both.
-        laps, item_at = deal(work_ref[lax.div(sm, kv_heads), 5] * kv_heads, sm, sms)
+        own_items, item_at = deal(work_ref[lax.div(sm, kv_heads), 5] * kv_heads, sm, sms)
 
-        def read(lap: jax.Array) -> tuple[jax.Array, ...]:
-            item = item_at(lap)
+        def read(nth: jax.Array) -> tuple[jax.Array, ...]:
+            item = item_at(nth)
             return lax.rem(item, kv_heads), *(work_ref[lax.div(item, kv_heads), i] for i in range(5))
 
-        def resumed_places(lap: jax.Array) -> list[jax.Array]:
-            return [work_ref[lax.div(item_at(lap), kv_heads), column] for column in (6, 7)]
+        def resumed_places(nth: jax.Array) -> list[jax.Array]:
+            return [work_ref[lax.div(item_at(nth), kv_heads), column] for column in (6, 7)]
 
-        def resume(lap: jax.Array, head: jax.Array) -> list[State]:
+        def resume(nth: jax.Array, head: jax.Array) -> list[State]:
             """The fold of a part's earlier segments, and the state with which its first one begins."""
             if shared is None:
                 return [softmax.fresh(dim), softmax.fresh(dim)]
             if landing:
                 plgpu.barrier_wait(landed)
             states = []
-            for i, place in enumerate(resumed_places(lap)):
+            for i, place in enumerate(resumed_places(nth)):
                 source, first = (state_smem, i * height) if landing else (shared_ref.at[head], place)
                 load = partial(load_state, source.at[pl.ds(first, WGMMA_ROWS)], dim)
                 state = lax.cond(place < 0, lambda: softmax.fresh(dim), load)
@@ -135,24 +135,24 @@ def _attend_parts(
                 plgpu.barrier_arrive(taken)
             return states
 
-        def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            head, row, sequence, first, last, _target = read(lap)
-            plgpu.barrier_wait(queries.free.at[lap & 1])
+        def produce(nth: jax.Array, done: jax.Array) -> jax.Array:
+            head, row, sequence, first, last, _target = read(nth)
+            plgpu.barrier_wait(queries.free.at[nth & 1])
             for first_head, count, at in pieces:
                 source = q_ref.at[row, head, pl.ds(first_head, count)]
                 plgpu.copy_gmem_to_smem(
-                    source, queries.smem.at[lap & 1, pl.ds(at, count)], queries.full.at[lap & 1]
+                    source, queries.smem.at[nth & 1, pl.ds(at, count)], queries.full.at[nth & 1]
                 )
             if landing:
                 plgpu.barrier_wait(taken)
-                for i, place in enumerate(resumed_places(lap)):
+                for i, place in enumerate(resumed_places(nth)):
                     source = shared_ref.at[head, pl.ds(place, height)]
                     copy_if(place >= 0, source, state_smem.at[pl.ds(i * height, height)], landed)
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
 
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
-                slot = (done + block - begin) & 1
+                stage = (done + block - begin) & 1
                 fetch_block(
                     cache_ref,
                     table_ref.at[sequence],
@@ -160,20 +160,20 @@ def _attend_parts(
                     block,
                     last,
                     [keys, values],
-                    slot,
-                    run,
+                    stage,
+                    piece_keys,
                     skips=many,
                 )
 
             return done + end - begin
 
-        def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
-            head, row, _, first, last, target = read(lap)
+        def consume(nth: jax.Array, done: jax.Array) -> jax.Array:
+            head, row, _, first, last, target = read(nth)
             begin, end = lax.div(first, BLOCK), lax.div(last, BLOCK) + 1
-            states = resume(lap, head)
-            plgpu.barrier_wait(queries.full.at[lap & 1])
+            states = resume(nth, head)
+            plgpu.barrier_wait(queries.full.at[nth & 1])
 
-            def slot_of(block: jax.Array) -> jax.Array:
+            def stage_of(block: jax.Array) -> jax.Array:
                 return (done + block - begin) & 1
 
             def score(block: jax.Array, meanwhile: Callable[[], Any]) -> tuple[jax.Array, Any]:
@@ -181,31 +181,31 @@ def _attend_parts(
 
                 Past the last block, the scores are garbage, which costs less than a branch.
                 """
-                slot = slot_of(block)
-                pl.when(block < end)(lambda: plgpu.barrier_wait(keys.full.at[slot]))
+                stage = stage_of(block)
+                pl.when(block < end)(lambda: plgpu.barrier_wait(keys.full.at[stage]))
 
                 def product(acc: Ref) -> tuple[jax.Array, Any]:
-                    plgpu.wgmma(acc, queries.smem.at[lap & 1], keys.smem.at[slot].transpose((1, 0)))
+                    plgpu.wgmma(acc, queries.smem.at[nth & 1], keys.smem.at[stage].transpose((1, 0)))
                     result = meanwhile()
                     return acc[...], result
 
                 scores, result = pl.run_scoped(product, plgpu.ACC((WGMMA_ROWS, BLOCK), jnp.float32))
-                pl.when(block < end)(lambda: plgpu.barrier_arrive(keys.free.at[slot]))
+                pl.when(block < end)(lambda: plgpu.barrier_arrive(keys.free.at[stage]))
                 key, low, high = softmax.index(1), first - block * BLOCK, last - block * BLOCK
                 return without_padding(jnp.where((key >= low) & (key <= high), scores, -jnp.inf)), result
 
             def step(block: jax.Array, carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
                 scores, state = carry
-                slot = slot_of(block)
+                stage = stage_of(block)
 
                 def add_block() -> State:
                     # Waiting here also keeps ptxas from moving the softmax ahead of the next scores.
-                    plgpu.barrier_wait(values.full.at[slot])
+                    plgpu.barrier_wait(values.full.at[stage])
                     weights, rescaled = softmax.weigh(state, without_padding(scores), q.dtype)
-                    return softmax.add_values(rescaled, weights, values.smem.at[slot])
+                    return softmax.add_values(rescaled, weights, values.smem.at[stage])
 
                 carry = score(block + 1, meanwhile=add_block)
-                plgpu.barrier_arrive(values.free.at[slot])
+                plgpu.barrier_arrive(values.free.at[stage])
                 return carry
 
             def one_segment(segment: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -218,7 +218,7 @@ def _attend_parts(
 
             segments = lax.div(begin, SEGMENT // BLOCK), lax.div(last, SEGMENT) + 1
             _, state, _ = lax.fori_loop(*segments, one_segment, (score(begin, lambda: None)[0], *states))
-            plgpu.barrier_arrive(queries.free.at[lap & 1])
+            plgpu.barrier_arrive(queries.free.at[nth & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
             def store_own_state() -> None:
@@ -244,7 +244,7 @@ def _attend_parts(
             return done + end - begin
 
         def producer() -> None:
-            lax.fori_loop(0, laps, produce, jnp.int32(0))
+            lax.fori_loop(0, own_items, produce, jnp.int32(0))
             for ring in rings:
                 ring.close()
             if landing:
@@ -255,7 +255,7 @@ def _attend_parts(
                 ring.open()
             if landing:
                 plgpu.barrier_arrive(taken)
-            lax.fori_loop(0, laps, consume, jnp.int32(0))
+            lax.fori_loop(0, own_items, consume, jnp.int32(0))
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         lax.cond(lax.axis_index("wg") == 1, producer, consumer)
@@ -266,7 +266,7 @@ def _attend_parts(
         jax.ShapeDtypeStruct((len(work), kv_heads, height, STATE_WIDTH), jnp.float32),
         [
             ring_type((WGMMA_ROWS, dim), q.dtype, copies=len(pieces), consumers=1),
-            *kv_ring_types(cache, run, consumers=1),
+            *kv_ring_types(cache, piece_keys, consumers=1),
             plgpu.SMEM((landing + WGMMA_ROWS, STATE_WIDTH), jnp.float32),
             plgpu.SMEM((WGMMA_ROWS, dim), q.dtype),
             plgpu.Barrier(num_arrivals=2),

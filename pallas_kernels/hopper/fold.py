@@ -60,8 +60,8 @@ def _fold_rows(
                 ref[:ACC_WIDTH], _spread(jnp.where(part < count, ref[TOP], EMPTY)), _spread(ref[TOTAL])
             )
 
-        def some_parts(lap: jax.Array, folded: list[State]) -> list[State]:
-            loaded = [[load(lap * unroll + i, head) for i in range(unroll)] for head in range(together)]
+        def some_parts(nth: jax.Array, folded: list[State]) -> list[State]:
+            loaded = [[load(nth * unroll + i, head) for i in range(unroll)] for head in range(together)]
             return [reduce(softmax.fold, own, state) for own, state in zip(loaded, folded, strict=True)]
 
         empty = [State(_spread(0), _spread(EMPTY), _spread(0)) for _ in range(together)]

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.hopper.common import Ref, swizzled
 from pallas_kernels.hopper.online_softmax import BLOCK
 
-SLOTS = 2
+STAGES = 2
 
 
 class Ring(NamedTuple):
@@ -20,26 +20,26 @@ class Ring(NamedTuple):
     free: Ref
 
     def open(self) -> None:
-        """Each consumer starts by declaring every slot free."""
-        for slot in range(SLOTS):
-            plgpu.barrier_arrive(self.free.at[slot])
+        """Each consumer starts by declaring every stage free."""
+        for stage in range(STAGES):
+            plgpu.barrier_arrive(self.free.at[stage])
 
     def close(self) -> None:
         """The producer ends by awaiting the last arrivals, as a block must."""
-        for slot in range(SLOTS):
-            plgpu.barrier_wait(self.free.at[slot])
+        for stage in range(STAGES):
+            plgpu.barrier_wait(self.free.at[stage])
 
 
 def ring_type(shape: tuple[int, ...], dtype: Any, copies: int, consumers: int) -> Ring:
     return Ring(
-        swizzled((SLOTS, *shape), dtype),
-        plgpu.Barrier(num_arrivals=copies, num_barriers=SLOTS),
-        plgpu.Barrier(num_arrivals=consumers, num_barriers=SLOTS),
+        swizzled((STAGES, *shape), dtype),
+        plgpu.Barrier(num_arrivals=copies, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=consumers, num_barriers=STAGES),
     )
 
 
-def kv_ring_types(cache: jax.Array, run: int, consumers: int) -> list[Ring]:
-    return [ring_type((BLOCK, cache.shape[-1]), cache.dtype, BLOCK // run, consumers) for _ in "kv"]
+def kv_ring_types(cache: jax.Array, piece_keys: int, consumers: int) -> list[Ring]:
+    return [ring_type((BLOCK, cache.shape[-1]), cache.dtype, BLOCK // piece_keys, consumers) for _ in "kv"]
 
 
 def fetch_block(
@@ -49,27 +49,29 @@ def fetch_block(
     block: jax.Array,
     last: jax.Array,
     rings: list[Ring],
-    slot: jax.Array,
-    run: int,
+    stage: jax.Array,
+    piece_keys: int,
     skips: bool = False,
 ) -> None:
-    """Copies `run` keys at a time. Past position `last` it repeats the last run, whose values are finite.
+    """Copies `piece_keys` at a time. Past position `last` it repeats the last piece, whose values are finite.
 
-    If it `skips` those runs instead, the ring's values must have been cleared, and so be finite too.
+    If it `skips` those pieces instead, the ring's values must have been cleared, and so be finite too.
     """
-    count, per_page, last_run = BLOCK // run, cache.shape[3] // run, lax.div(last, run)
-    runs = [jnp.minimum(block * count + i, last_run) for i in range(count)]
-    places = [(pages[lax.div(at, per_page)], pl.ds(lax.rem(at, per_page) * run, run)) for at in runs]
+    count, per_page, last_piece = BLOCK // piece_keys, cache.shape[3] // piece_keys, lax.div(last, piece_keys)
+    pieces = [jnp.minimum(block * count + i, last_piece) for i in range(count)]
+    places = [
+        (pages[lax.div(at, per_page)], pl.ds(lax.rem(at, per_page) * piece_keys, piece_keys)) for at in pieces
+    ]
     for kind, ring in enumerate(rings):
-        plgpu.barrier_wait(ring.free.at[slot])
+        plgpu.barrier_wait(ring.free.at[stage])
         for i, (page, keys) in enumerate(places):
             copy = (
                 cache.at[page, kind, head, keys],
-                ring.smem.at[slot, pl.ds(i * run, run)],
-                ring.full.at[slot],
+                ring.smem.at[stage, pl.ds(i * piece_keys, piece_keys)],
+                ring.full.at[stage],
             )
             if skips and i:
-                copy_if(block * count + i <= last_run, *copy)
+                copy_if(block * count + i <= last_piece, *copy)
             else:
                 plgpu.copy_gmem_to_smem(*copy)
 

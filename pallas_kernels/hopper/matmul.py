@@ -29,7 +29,7 @@ from pallas_kernels.hopper.common import (
     let_next_start,
     swizzled,
 )
-from pallas_kernels.hopper.tiles import FP8_RUN, Tiles
+from pallas_kernels.hopper.tiles import FP8_SUM_LENGTH, Tiles
 from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
@@ -103,10 +103,10 @@ def matmul(
         if skips_padding:
             await_inputs()
             live_tiles = lax.div(live_ref[0] + (rows // row_tiles - 1), rows // row_tiles)
-        laps = lax.div(live_tiles * column_tiles - worker + (workers - 1), workers)
+        own_tiles = lax.div(live_tiles * column_tiles - worker + (workers - 1), workers)
 
-        def corner(lap: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
-            tile = lap * workers + worker
+        def corner(nth: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+            tile = nth * workers + worker
             top, within = lax.div(tile, band * column_tiles) * band, lax.rem(tile, band * column_tiles)
             band_height = jnp.minimum(band, live_tiles - top)
             down, across = top + lax.rem(within, band_height), lax.div(within, band_height)
@@ -115,61 +115,63 @@ def matmul(
                 *place(across * tiles.cluster_n + in_cluster["cn"]),
             )
 
-        def fetch(source: Ref, target: Ref, slot: jax.Array, shared_along: str) -> None:
+        def fetch(source: Ref, target: Ref, stage: jax.Array, shared_along: str) -> None:
             axes = shared_along if shared_along in cluster else None
-            plgpu.copy_gmem_to_smem(source, target, full.at[slot], collective_axes=axes)
+            plgpu.copy_gmem_to_smem(source, target, full.at[stage], collective_axes=axes)
 
-        def produce(lap: jax.Array, row: jax.Array, sources: Sequence[Ref], column: jax.Array) -> None:
-            def fetch_weights(step: jax.Array, slot: jax.Array) -> None:
+        def produce(nth: jax.Array, row: jax.Array, sources: Sequence[Ref], column: jax.Array) -> None:
+            def fetch_weights(step: jax.Array, stage: jax.Array) -> None:
                 tile = pl.ds(pl.multiple_of(column, piece), out_n), pl.ds(step * tiles.k, tiles.k)
                 for i, source in enumerate(sources):
-                    fetch(source.at[tile], w_smem.at[slot, pl.ds(i * out_n, out_n)], slot, "cm")
+                    fetch(source.at[tile], w_smem.at[stage, pl.ds(i * out_n, out_n)], stage, "cm")
 
-            @pl.when(not skips_padding and lap == 0)
+            @pl.when(not skips_padding and nth == 0)
             def _() -> None:
                 pl.loop(0, early_steps)(lambda step: fetch_weights(step, step))
                 await_inputs()
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                count = lap * steps + step
-                slot = lax.rem(count, stages)
-                pl.when(count >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
-                pl.when(skips_padding or count >= early_steps)(lambda: fetch_weights(step, slot))
+                count = nth * steps + step
+                stage = lax.rem(count, stages)
+                pl.when(count >= stages)(lambda: plgpu.barrier_wait(free.at[stage]))
+                pl.when(skips_padding or count >= early_steps)(lambda: fetch_weights(step, stage))
                 source = x_ref.at[pl.ds(row, height), pl.ds(step * tiles.k, tiles.k)]
-                fetch(source, x_smem.at[pl.ds(slot * height, height)], slot, "cn")
+                fetch(source, x_smem.at[pl.ds(stage * height, height)], stage, "cn")
 
         def producer() -> None:
             if moves_registers:
                 plgpu.set_max_registers(40, action="decrease")
 
-            @pl.loop(0, laps)
-            def _(lap: jax.Array) -> None:
-                row, column, _ = corner(lap)
+            @pl.loop(0, own_tiles)
+            def _(nth: jax.Array) -> None:
+                row, column, _ = corner(nth)
                 if gated or len(w_refs) == 1:
-                    produce(lap, row, w_refs, column)
+                    produce(nth, row, w_refs, column)
                     return
                 for w_ref, (start, end) in zip(w_refs, itertools.pairwise(starts), strict=True):
 
                     @pl.when((start <= column) & (column < end))
                     def _(w_ref: Ref = w_ref, start: int = start) -> None:
-                        produce(lap, row, [w_ref], column - start)
+                        produce(nth, row, [w_ref], column - start)
 
             # Every arrival must be awaited before the block ends.
-            pl.loop(0, jnp.minimum(laps * steps, stages))(lambda slot: plgpu.barrier_wait(free.at[slot]))
+            pl.loop(0, jnp.minimum(own_tiles * steps, stages))(
+                lambda stage: plgpu.barrier_wait(free.at[stage])
+            )
 
-        def own_rows(slot: jax.Array) -> Ref:
-            return x_smem.at[pl.ds(slot * height + wg * share, share)]
+        def own_rows(stage: jax.Array) -> Ref:
+            return x_smem.at[pl.ds(stage * height + wg * share, share)]
 
-        def accumulate(lap: jax.Array, acc: Ref) -> jax.Array:
+        def accumulate(nth: jax.Array, acc: Ref) -> jax.Array:
             def release(step: Any) -> None:
-                plgpu.barrier_arrive(free.at[lax.rem(lap * steps + step, stages)])
+                plgpu.barrier_arrive(free.at[lax.rem(nth * steps + step, stages)])
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
-                slot = lax.rem(lap * steps + step, stages)
-                plgpu.barrier_wait(full.at[slot])
-                plgpu.wgmma(acc, own_rows(slot), w_smem.at[slot].transpose((1, 0)))
+                stage = lax.rem(nth * steps + step, stages)
+                plgpu.barrier_wait(full.at[stage])
+                plgpu.wgmma(acc, own_rows(stage), w_smem.at[stage].transpose((1, 0)))
                 plgpu.wgmma_wait(1)
                 pl.when(step > 0)(lambda: release(step - 1))
 
@@ -177,41 +179,45 @@ def matmul(
             release(steps - 1)
             return total
 
-        def accumulate_fp8(lap: jax.Array) -> list[jax.Array]:
-            span = min(tiles.n, WGMMA_ROWS * 128 // share)  # the most that fits beside the sums
+        def accumulate_fp8(nth: jax.Array) -> list[jax.Array]:
+            width = min(tiles.n, WGMMA_ROWS * 128 // share)  # the most that fits beside the sums
 
             def one_step(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-                slot = lax.rem(lap * steps + step, stages)
-                plgpu.barrier_wait(full.at[slot])
+                stage = lax.rem(nth * steps + step, stages)
+                plgpu.barrier_wait(full.at[stage])
 
                 def product(at: int, k: int, acc: Ref) -> jax.Array:
-                    own = own_rows(slot).at[:, pl.ds(k, FP8_RUN)]
+                    own = own_rows(stage).at[:, pl.ds(k, FP8_SUM_LENGTH)]
                     plgpu.wgmma(
-                        acc, own, w_smem.at[slot, pl.ds(at, span), pl.ds(k, FP8_RUN)].transpose((1, 0))
+                        acc,
+                        own,
+                        w_smem.at[stage, pl.ds(at, width), pl.ds(k, FP8_SUM_LENGTH)].transpose((1, 0)),
                     )
                     return acc[...]
 
                 totals = list(totals)
-                work = [*itertools.product(range(0, tiles.k, FP8_RUN), range(len(totals)))]
+                work = [*itertools.product(range(0, tiles.k, FP8_SUM_LENGTH), range(len(totals)))]
                 for k, i in work:
-                    run = pl.run_scoped(partial(product, i * span, k), plgpu.ACC((share, span), jnp.float32))
+                    partial_sum = pl.run_scoped(
+                        partial(product, i * width, k), plgpu.ACC((share, width), jnp.float32)
+                    )
                     if (k, i) == work[-1]:
-                        plgpu.barrier_arrive(free.at[slot])
-                    # Added now, so that the next run may have its registers.
-                    totals[i] = lax.optimization_barrier(totals[i] + run)
+                        plgpu.barrier_arrive(free.at[stage])
+                    # Added now, so that the next partial sum may have its registers.
+                    totals[i] = lax.optimization_barrier(totals[i] + partial_sum)
                 return totals
 
-            zeros = plgpu.layout_cast(jnp.zeros((share, span), jnp.float32), plgpu.Layout.WGMMA)
-            return lax.fori_loop(0, steps, one_step, [zeros] * (tiles.n // span))
+            zeros = plgpu.layout_cast(jnp.zeros((share, width), jnp.float32), plgpu.Layout.WGMMA)
+            return lax.fori_loop(0, steps, one_step, [zeros] * (tiles.n // width))
 
         def consumer() -> None:
             if moves_registers:
                 plgpu.set_max_registers(232, action="increase")
             await_inputs()
 
-            @pl.loop(0, laps)
-            def _(lap: jax.Array) -> None:
-                row, column, repeated = corner(lap)
+            @pl.loop(0, own_tiles)
+            def _(nth: jax.Array) -> None:
+                row, column, repeated = corner(nth)
 
                 def load_vectors() -> tuple[Any, ...]:
                     groups = [[refs] for refs in projection_refs] if gated else [projection_refs]
@@ -220,10 +226,10 @@ def matmul(
 
                 vectors = load_vectors() if loads_early else None
                 if dtype == jnp.float8_e4m3fn:
-                    totals = accumulate_fp8(lap)
+                    totals = accumulate_fp8(nth)
                 else:
                     acc_type = plgpu.ACC((share, tiles.n), jnp.int32 if dtype == jnp.int8 else jnp.float32)
-                    totals = [pl.run_scoped(partial(accumulate, lap), acc_type)]
+                    totals = [pl.run_scoped(partial(accumulate, nth), acc_type)]
                 by_row, *by_column = vectors or load_vectors()
 
                 def finished(at: int, columns: epilogue.Columns) -> jax.Array:

@@ -69,10 +69,10 @@ def prefill_attention(
         pair = ConsumerPair(keys, values, turn)
         let_next_start()
         await_inputs()
-        laps, item_at = deal(work_ref[0, 4] * packs, sm, sms)
+        own_items, item_at = deal(work_ref[0, 4] * packs, sm, sms)
 
-        def read(lap: jax.Array) -> tuple[jax.Array, ...]:
-            item = item_at(lap)
+        def read(nth: jax.Array) -> tuple[jax.Array, ...]:
+            item = item_at(nth)
             return lax.rem(item, packs), *(work_ref[lax.div(item, packs), i] for i in range(4))
 
         def first_block(first: jax.Array) -> Any:
@@ -85,37 +85,37 @@ def prefill_attention(
             for head in range(packed):
                 yield gmem.at[rows, first_head + head], smem.at[pl.ds(head * tokens + at, ROW_GROUP)]
 
-        def produce(lap: jax.Array, done: jax.Array) -> jax.Array:
-            pack, sequence, row_group, first, last = read(lap)
+        def produce(nth: jax.Array, done: jax.Array) -> jax.Array:
+            pack, sequence, row_group, first, last = read(nth)
             head = lax.div(pack * packed, heads.group)
             first_query = pack * packed + head * (q.shape[2] - heads.group)
-            plgpu.barrier_wait(queries.free.at[lap & 1])
+            plgpu.barrier_wait(queries.free.at[nth & 1])
             for token in range(0, CONSUMERS * tokens, ROW_GROUP):
                 group = jnp.minimum(row_group + token // ROW_GROUP, len(q) // ROW_GROUP - 1)
-                target = queries.smem.at[lap & 1, token // tokens]
+                target = queries.smem.at[nth & 1, token // tokens]
                 for gmem, smem in pieces(q_ref, target, group, first_query, token % tokens):
-                    plgpu.copy_gmem_to_smem(gmem, smem, queries.full.at[lap & 1])
+                    plgpu.copy_gmem_to_smem(gmem, smem, queries.full.at[nth & 1])
 
             begin, blocks = first_block(first), lax.div(last, BLOCK) + 1
             done -= begin
 
             @pl.loop(begin, blocks)
             def _(block: jax.Array) -> None:
-                slot = (done + block) & 1
+                stage = (done + block) & 1
                 fetch_block(
-                    cache_ref, table_ref.at[sequence], head, block, last, [keys, values], slot, page_size
+                    cache_ref, table_ref.at[sequence], head, block, last, [keys, values], stage, page_size
                 )
 
             return done + blocks
 
-        def consume(lap: jax.Array, done: jax.Array) -> jax.Array:
-            pack, _, row_group, first, last = read(lap)
+        def consume(nth: jax.Array, done: jax.Array) -> jax.Array:
+            pack, _, row_group, first, last = read(nth)
             begin, blocks = first_block(first), lax.div(last, BLOCK) + 1
             done -= begin
-            plgpu.barrier_wait(queries.full.at[lap & 1])
+            plgpu.barrier_wait(queries.full.at[nth & 1])
 
             def step(block: jax.Array, states: tuple[State, State]) -> tuple[State, State]:
-                slot, lead = (done + block) & 1, first + wg * tokens - block * BLOCK
+                stage, lead = (done + block) & 1, first + wg * tokens - block * BLOCK
 
                 def visible() -> jax.Array:
                     own = lead + lax.rem(softmax.index(0), tokens)
@@ -127,15 +127,15 @@ def prefill_attention(
                     at_edge |= lead + tokens > heads.window
                 starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
                 return pair.attend_block(
-                    queries.smem.at[lap & 1, wg],
-                    slot,
+                    queries.smem.at[nth & 1, wg],
+                    stage,
                     states,
                     (starts_segment, softmax.fold),
                     (at_edge, visible),
                 )
 
             states = lax.fori_loop(begin, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
-            plgpu.barrier_arrive(queries.free.at[lap & 1])
+            plgpu.barrier_arrive(queries.free.at[nth & 1])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[wg] = softmax.normalise(softmax.fold(*states)).astype(q.dtype)
             plgpu.commit_smem()
@@ -150,8 +150,8 @@ def prefill_attention(
             return done + blocks
 
         pair.run(
-            lambda: lax.fori_loop(0, laps, produce, jnp.int32(0)),
-            lambda: lax.fori_loop(0, laps, consume, jnp.int32(0)),
+            lambda: lax.fori_loop(0, own_items, produce, jnp.int32(0)),
+            lambda: lax.fori_loop(0, own_items, consume, jnp.int32(0)),
             queries,
         )
 

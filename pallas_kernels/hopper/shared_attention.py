@@ -78,8 +78,8 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
 
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
-                slot = (done + block - begin) & 1
-                fetch_block(cache_ref, pages, head, block, item.end - 1, [keys, values], slot, page_size)
+                stage = (done + block - begin) & 1
+                fetch_block(cache_ref, pages, head, block, item.end - 1, [keys, values], stage, page_size)
 
             return done + end - begin
 

@@ -1,7 +1,7 @@
-"""How the runs of keys that rows share are dealt out to the SMs. It runs on the host, and changes no bit.
+"""How the ranges of keys that rows share are dealt out to the SMs. It runs on the host, and changes no bit.
 
-A pack is as many of a run's rows as fill a block's queries. A lane is one SM for each KV head, and each lane
-gets an equal stretch of the packs' segments, as items. An item leaves each segment's softmax states in a slab
+A pack is as many of a range's rows as fill a block's queries. A lane is one SM for each KV head, and gets
+an equal stretch of the packs' segments, as items. An item leaves each segment's softmax states in a slab
 of memory, except that it folds the segments with which its rows begin.
 """
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_kernels.backend import SEGMENT, Heads, SharedRun
+from pallas_kernels.backend import SEGMENT, Heads, SharedRange
 from pallas_kernels.hopper.common import WGMMA_ROWS
 from pallas_kernels.hopper.consumer_pair import CONSUMERS
 
@@ -100,8 +100,8 @@ class Pack(NamedTuple):
     leads: bool  # whether its rows see nothing before it
 
 
-def _packs(runs: Sequence[SharedRun], lowest: list[int], size: int) -> Iterator[Pack]:
-    for rows, first, end in runs:
+def _packs(ranges: Sequence[SharedRange], lowest: list[int], size: int) -> Iterator[Pack]:
+    for rows, first, end in ranges:
         count = -(-len(rows) // size)
         for some in (rows[i * len(rows) // count : (i + 1) * len(rows) // count] for i in range(count)):
             seen = min(lowest[row] for row in some)
@@ -149,10 +149,10 @@ def _list_states(plan: SharedPlan, rows: np.ndarray, first: np.ndarray, count: n
 
 
 class SharedReads:
-    def __init__(self, runs: Sequence[SharedRun], lowest: np.ndarray, sizes: SharedSizes) -> None:
+    def __init__(self, ranges: Sequence[SharedRange], lowest: np.ndarray, sizes: SharedSizes) -> None:
         self.numbers = np.zeros(sum(map(math.prod, sizes.shapes)), np.int32)
         plan, pack_size = sizes.unpack(self.numbers), CONSUMERS * sizes.share
-        pieces = _deal_what_fits(list(_packs(runs, lowest.tolist(), pack_size)), sizes)
+        pieces = _deal_what_fits(list(_packs(ranges, lowest.tolist(), pack_size)), sizes)
         plan.lanes[:] = np.searchsorted([lane for lane, _ in pieces], np.arange(sizes.lanes + 1))
 
         fields = [(pack.first, pack.end, _stored(pack).start, 0, len(pack.rows)) for _, pack in pieces]

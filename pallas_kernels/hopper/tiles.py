@@ -11,7 +11,7 @@ from pathlib import Path
 from pallas_kernels.hopper.common import WGMMA_ROWS
 
 TABLE = Path(__file__).with_name("tiles.json")
-FP8_RUN = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
+FP8_SUM_LENGTH = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 MAX_STAGES = 24  # enough to fill an SM, so that blocks which start early cannot crowd onto the same one
 SHARED_MEMORY = 226 * 1024  # of an SM's 228 KiB, leaving room for barriers and the driver
@@ -83,8 +83,8 @@ def candidates(problem: Problem) -> Iterator[Tiles]:
     ):
         tiles = Tiles(m, n, k_bytes // problem.itemsize, 0, cluster_m, cluster_n, resident)
         height, multiplied = min(m, problem.rows), tiles.consumers * tiles.share
-        piece, slots = tiles.out_staging(problem.widths, problem.gated, problem.out_itemsize)
-        room = SHARED_MEMORY // resident - 2048 - multiplied * piece * slots * problem.out_itemsize
+        piece, buffers = tiles.out_staging(problem.widths, problem.gated, problem.out_itemsize)
+        room = SHARED_MEMORY // resident - 2048 - multiplied * piece * buffers * problem.out_itemsize
         stages = min(MAX_STAGES, (room - (multiplied - height) * k_bytes) // ((height + n) * k_bytes))
         if (
             problem.rows % (height * cluster_m) == 0
@@ -105,7 +105,7 @@ def estimated_us(problem: Problem, tiles: Tiles, sms: int) -> float:
     issuing = 0.164
     multiplying = 8e-6 * k_bytes * products * (max(tiles.n, 73) + 16)
     waiting = 1.25 / (tiles.stages - 1)  # memory's latency, over the steps in flight
-    # Short runs of a weight's rows read slower, and inputs come from L2.
+    # Short stretches of a weight's rows read slower, and inputs come from L2.
     bytes_read = tiles.n * (k_bytes + 9.4) / row_tiles + 0.026 * height * k_bytes
 
     def wave(blocks: int) -> float:

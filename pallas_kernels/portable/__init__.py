@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, SharedRun, SharedWork, State
+from pallas_kernels.backend import Heads, Projected, Projection, SharedRange, SharedWork, State
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
@@ -103,7 +103,7 @@ class Portable:
         return 32 if self.on_cpu else 16
 
     def plan_sharing(
-        self, runs: Sequence[SharedRun], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
+        self, ranges: Sequence[SharedRange], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
     ) -> SharedWork:
         raise NotImplementedError("The portable backend reads every row's keys apart.")
 

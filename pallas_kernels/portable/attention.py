@@ -49,14 +49,14 @@ def attend(
     """Fill the rows of `out` that `tiles` cover, `lanes` tiles of `tokens` tokens at a time."""
     rows, heads, dim = q.shape
     _, _, kv_heads, page_size, _ = cache.shape
-    group, run = heads // kv_heads, min(page_size, BLOCK)
+    group, piece_keys = heads // kv_heads, min(page_size, BLOCK)
     scaled = q.astype(jnp.float32) * (math.log2(math.e) / math.sqrt(dim))
-    runs = cache.reshape(-1, run, dim)
+    pieces = cache.reshape(-1, piece_keys, dim)
     column = jnp.zeros((lanes, kv_heads, tokens * group, 1), jnp.float32)
     fresh = State(jnp.zeros((lanes, kv_heads, tokens * group, dim), jnp.float32), column + EMPTY, column)
 
-    def some_tiles(lap: jax.Array, out: jax.Array) -> jax.Array:
-        tile = jnp.minimum(lap * lanes + jnp.arange(lanes), tiles.used - 1)
+    def some_tiles(nth: jax.Array, out: jax.Array) -> jax.Array:
+        tile = jnp.minimum(nth * lanes + jnp.arange(lanes), tiles.used - 1)
         sequence, row, first, last, first_key = (field[tile][:, None] for field in tiles[:5])
         row, position = row + jnp.arange(tokens), first + jnp.arange(tokens)
         queries = scaled.at[row].get(mode="clip").reshape(lanes, tokens, kv_heads, group, dim)
@@ -68,10 +68,12 @@ def attend(
         first_block, blocks = first_key.min() // BLOCK, last.max() // BLOCK + 1
 
         def load(block: jax.Array, kind: int) -> jax.Array:
-            at = jnp.minimum(block * BLOCK + jnp.arange(0, BLOCK, run), last)[:, None]
+            at = jnp.minimum(block * BLOCK + jnp.arange(0, BLOCK, piece_keys), last)[:, None]
             page = page_table[sequence[:, None], at // page_size]
             head = (page * 2 + kind) * kv_heads + jnp.arange(kv_heads)[:, None]
-            stored = runs.at[head * (page_size // run) + at % page_size // run].get(mode="clip")
+            stored = pieces.at[head * (page_size // piece_keys) + at % page_size // piece_keys].get(
+                mode="clip"
+            )
             return stored.view(q.dtype).astype(jnp.float32).reshape(lanes, kv_heads, BLOCK, dim)
 
         def one_block(block: jax.Array, state: State) -> State:

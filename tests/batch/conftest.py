@@ -2,19 +2,19 @@ import functools
 
 import pytest
 
-from jaxinfer import client
 from jaxinfer.generate import main
+from jaxinfer.instance import instance
 
 
 @pytest.fixture(scope="session")
-def shared_client():
+def shared_instance():
     """Loads each engine once, so most runs also meet a warm prefix cache and a used request counter."""
-    return functools.cache(client.Client)
+    return functools.cache(instance.Instance)
 
 
 @pytest.fixture
-def run(tiny_model, shared_client, monkeypatch):
-    monkeypatch.setattr(client, "Client", shared_client)
+def run(tiny_model, shared_instance, monkeypatch):
+    monkeypatch.setattr(instance, "Instance", shared_instance)
 
     def run(source, output, *flags):
         words = ["--model", tiny_model, "--max-tokens", 8, "--input", source, "--output", output, *flags]

@@ -12,7 +12,7 @@ from jaxinfer.batch.input_file import InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.records import encode, error_fields, make_stamp, result_fields, run_fields
 from jaxinfer.batch.tasks import Settings
-from jaxinfer.jobs import derive_seed
+from jaxinfer.instance.jobs import derive_seed
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 INPUT = SAMPLES / "results-v1" / "in.jsonl"

@@ -7,13 +7,14 @@ from dataclasses import asdict
 
 import pytest
 
-from jaxinfer import LLM, SamplingParams, client
+from jaxinfer import LLM, SamplingParams
 from jaxinfer.batch import run as batch_run
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.records import encode
-from jaxinfer.config import EngineOptions
-from jaxinfer.fingerprint import fingerprint_of
-from jaxinfer.jobs import derive_seed
+from jaxinfer.instance import instance
+from jaxinfer.instance.jobs import derive_seed
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.fingerprint import fingerprint_of
 
 CHAT = [{"role": "user", "content": "Hello"}]
 SMALL_ENGINE = ["--max-num-seqs", 2, "--num-gpu-blocks-override", 5]
@@ -73,13 +74,13 @@ def test_records_hold_what_the_python_api_gives(run, source, output, tiny_model)
             assert found[index][name] == expected[name]
 
 
-def test_scheduling_and_the_inputs_form_change_no_byte(run, whole, output, tiny_model, shared_client):
+def test_scheduling_and_the_inputs_form_change_no_byte(run, whole, output, tiny_model, shared_instance):
     array = output.with_name("in.json")
     array.write_text("[" + ",\r\n".join(map(json.dumps, ITEMS)) + "]", "utf-16")
     assert run(array, output, *SMALL_ENGINE) == 1
     assert output.read_bytes() == whole
     options = EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5)
-    assert shared_client(tiny_model, options).core.stats.preemptions > 0
+    assert shared_instance(tiny_model, options).stats().preemptions > 0
 
 
 def test_chat_wraps_text_prompts_only(run, tmp_path, output):
@@ -247,7 +248,7 @@ def test_resume_refuses_files_that_it_did_not_leave_so(run, source, whole, outpu
 
 
 def test_files_are_checked_before_the_model_loads_and_come_to_no_harm(run, source, output, monkeypatch):
-    monkeypatch.setattr(client, "Client", lambda *_: pytest.fail("loaded the model"))
+    monkeypatch.setattr(instance, "Instance", lambda *_: pytest.fail("loaded the model"))
     before, link = source.read_bytes(), source.with_name("link")
     link.symlink_to(source)
     output.write_text("earlier")
@@ -272,17 +273,19 @@ def test_a_refused_run_leaves_no_output(run, source, output):
 
 
 def test_the_window_is_bounded_behind_a_long_item_and_ctrl_c_empties_the_engine(
-    run, tmp_path, output, tiny_model, shared_client, monkeypatch
+    run, tmp_path, output, tiny_model, shared_instance, monkeypatch
 ):
     items = [{"prompt": "a", "max_tokens": 70, "ignore_eos": True}] + [{"prompt": "a", "max_tokens": 1}] * 99
     items[8] = {"prompt": "a", "max_tokens": 78, "ignore_eos": True}
-    engine = shared_client(tiny_model, EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5))
+    engine = shared_instance(tiny_model, EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5))
     submitted, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda jobs: (submitted.extend(jobs), submit(jobs)))
+    monkeypatch.setattr(
+        engine, "submit", lambda stream, jobs, *_: (submitted.extend(jobs.values()), submit(stream, jobs))
+    )
     monkeypatch.setattr(batch_run, "_HELD_PER_SEAT", 5)
     monkeypatch.setattr(OutputFile, "append", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         run(write(tmp_path / "in.jsonl", items), output, *SMALL_ENGINE)
     assert len(submitted) == 10
-    assert not engine.worker.call(lambda: engine.core.engine.unfinished)
-    assert submitted[8].samples[0].finish_reason == "abort"
+    assert not engine.worker.call(lambda: engine.loop.engine.unfinished)
+    assert submitted[8].samples[0].result.finish_reason == "abort"

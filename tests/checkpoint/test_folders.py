@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.models.config import EMBEDDING, HEAD
-from tests.tiny import BOS, END_OF_TURN, EOS, save_model
+from tests.support.tiny import BOS, END_OF_TURN, EOS, save_model
 
 
 @pytest.fixture

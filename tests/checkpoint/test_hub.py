@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
-from tests.tiny import CHAT_TEMPLATE, END_OF_TURN, EOS
+from tests.support.tiny import CHAT_TEMPLATE, END_OF_TURN, EOS
 
 NAME = "owner/tiny"
 

@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from jaxinfer.checkpoint.quantize import quantize_weight, with_shared_input_scales
 from jaxinfer.models.config import ModelConfig, linear_modules
 from jaxinfer.models.quantization import Scheme
-from tests.tiny import SHAPE
-from tests.tiny_w8a8 import settings_for
+from tests.support.tiny import SHAPE
+from tests.support.tiny_w8a8 import settings_for
 
 LEVELS = {
     "int8": np.arange(-128.0, 128),

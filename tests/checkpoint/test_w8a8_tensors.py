@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jaxinfer.checkpoint import open_checkpoint
-from tests.tiny import save_model
-from tests.tiny_w8a8 import MIXED, save_without_library
+from tests.support.tiny import save_model
+from tests.support.tiny_w8a8 import MIXED, save_without_library
 
 INT8 = "model.layers.0.self_attn.q_proj"  # per channel, dynamic
 FP8 = "model.layers.0.self_attn.o_proj"

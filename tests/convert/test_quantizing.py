@@ -1,4 +1,4 @@
-"""--quantize and --check. tests/test_quantization.py runs the results."""
+"""--quantize and --check. tests/contract/test_quantization.py runs the results."""
 
 import re
 import shutil
@@ -15,8 +15,8 @@ from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
 from tests.checkpoint.test_folders import edit_json
 from tests.convert.test_conversion import ROOT, SAMPLE, contents, run_command
-from tests.tiny import BOS, byte_tokenizer, save_model
-from tests.tiny_w8a8 import MIXED, Scheme, save_with_library, save_without_library, settings_for
+from tests.support.tiny import BOS, byte_tokenizer, save_model
+from tests.support.tiny_w8a8 import MIXED, Scheme, save_with_library, save_without_library, settings_for
 
 
 @pytest.fixture

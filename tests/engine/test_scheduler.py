@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from jaxinfer.engine.engine import Engine, Readout
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.engine import Engine, Launched, Readout
+from jaxinfer.engine.request import Asked, Request
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
@@ -25,6 +25,10 @@ def next_token(tokens):
     return kv_of(tokens) // 7 % VOCAB
 
 
+def plain_request(ids, new_tokens, **asked):
+    return Request(Asked(len(ids), len(ids) + new_tokens, SamplingParams(), **asked), array("i", ids))
+
+
 class FakeDevice:
     """Learns of requests only as the real one does, and checks every page that attention would read."""
 
@@ -35,49 +39,48 @@ class FakeDevice:
         return pages[position // self.limits.page_size], position % self.limits.page_size
 
     def launch(self, step):
-        for chunk in step.admitted:
-            self.seats[chunk.request.seat] = [
-                chunk.position,
-                list(chunk.request.token_ids),
-                list(chunk.request.pages),
+        for span in step.admitted:
+            self.seats[span.request.progress.seat] = [
+                span.position,
+                list(span.request.token_ids),
+                list(span.request.progress.pages),
             ]
         for request, index in step.grown:
-            self.seats[request.seat][2][index:] = [request.pages[index]]
+            self.seats[request.progress.seat][2][index:] = [request.progress.pages[index]]
         for seat, _, count, shift in step.catch_up:
             assert 0 <= self.seats[seat][0] + shift < self.seats[seat][0] - count
         for request, count in step.drafts:
-            tokens = self.seats[request.seat][1]
+            tokens = self.seats[request.progress.seat][1]
             for _ in range(count):  # about two in three are right
                 tokens.append((next_token(tokens) + (kv_of(tokens) % 3 == 0)) % VOCAB)
         contexts, end = {}, 0
-        for i, chunk in enumerate(step.chunks):
+        for i, span in enumerate(step.spans):
             assert (
-                (chunk.row, chunk.count) == (i, 1)
+                (span.row, span.count) == (i, 1)
                 if i < step.decodes
-                else chunk.row % self.limits.chunk_alignment == 0
+                else span.row % self.limits.chunk_alignment == 0
             )
-            assert chunk.row >= end and chunk.count > 0
-            end = chunk.row + chunk.count
-            computed, tokens, pages = seat = self.seats[chunk.request.seat]
+            assert span.row >= end and span.count > 0
+            end = span.row + span.count
+            computed, tokens, pages = seat = self.seats[span.request.progress.seat]
             # The host counts the drafts of the step before as accepted.
-            assert computed == chunk.position or (chunk.request.unsettled and computed < chunk.position)
-            seat[0] += chunk.count
+            assert computed == span.position or (span.request.progress.unsettled and computed < span.position)
+            seat[0] += span.count
             for offset, position in enumerate(range(computed, seat[0])):
-                contexts[chunk.row + offset] = tokens[: position + 1]
+                contexts[span.row + offset] = tokens[: position + 1]
                 self.memory[self.slot(pages, position)] = kv_of(tokens[: position + 1])
         assert end == step.rows <= self.limits.step_rows
-        for seat in {chunk.request.seat for chunk in step.chunks}:
+        for seat in {span.request.progress.seat for span in step.spans}:
             computed, tokens, pages = self.seats[seat]
             assert all(self.memory[self.slot(pages, at)] == kv_of(tokens[: at + 1]) for at in range(computed))
 
         kept = []
-        for chunk in step.chunks:
-            context, seat = contexts[chunk.row + chunk.count - 1], self.seats[chunk.request.seat]
-            kept.append(not chunk.draft or (kept[-1] and context[-1] == next_token(context[:-1])))
+        for span in step.spans:
+            context, seat = contexts[span.row + span.count - 1], self.seats[span.request.progress.seat]
+            kept.append(not span.draft or (kept[-1] and context[-1] == next_token(context[:-1])))
             seat[0] -= not kept[-1]
-            if chunk.draws and kept[-1]:
+            if span.draws and kept[-1]:
                 seat[1] = [*context, next_token(context)]
-        step.verdicts = [kept, [True] * len(kept)]
 
         readouts = []
         for purpose, rows, requests in rows_to_read(step):
@@ -86,25 +89,27 @@ class FakeDevice:
                 [len(contexts[row]) for row in rows],
             )
             readouts.append(Readout(purpose, requests, tokens, (lengths, tokens, *[[[]] * len(rows)] * 2)))
-        return readouts
+        return Launched(readouts, [kept, [True] * len(kept)])
 
 
 def check_pages(scheduler):
     pool, running = scheduler.pool, scheduler.running
-    held = Counter(page for request in running for page in request.pages)
+    held = Counter(page for request in running for page in request.progress.pages)
     assert pool.holders == [held[page] for page in range(scheduler.limits.pages)]
     assert sorted([*pool.free, *held]) == list(range(scheduler.limits.pages))
-    assert len({request.seat for request in running}) == len(running) <= scheduler.limits.seats
-    assert not any(request.pages for request in scheduler.waiting)
+    assert len({request.progress.seat for request in running}) == len(running) <= scheduler.limits.seats
+    assert not any(request.progress.pages for request in scheduler.waiting)
     assert len(set(pool.page_by_hash.values())) == len(pool.page_by_hash)
     prefixes = {}
-    ranks, run = scheduler.limits.ranks, scheduler.limits.run
+    ranks, run = scheduler.limits.ranks, scheduler.limits.segment_pages
     for request in running:
-        for index, page in enumerate(request.pages):
-            assert page % ranks == (request.pages[0] + index // run) % ranks, "a segment is on the wrong rank"
+        for index, page in enumerate(request.progress.pages):
+            assert page % ranks == (request.progress.pages[0] + index // run) % ranks, (
+                "a segment is on the wrong rank"
+            )
             if held[page] > 1:
                 end = (index + 1) * scheduler.limits.page_size
-                assert request.computed >= end, "a shared page will be written to"
+                assert request.progress.computed >= end, "a shared page will be written to"
                 assert prefixes.setdefault(page, request.token_ids[:end]) == request.token_ids[:end]
 
 
@@ -116,22 +121,14 @@ def random_request(rng, stems, capacity):
     kind = rng.choice(["plain", "plain", "prompt logprobs", "score"])
     if kind == "score" and len(tokens) > 1:
         start = rng.randrange(1, len(tokens))
-        return Request(
-            array("i", tokens),
-            start,
-            len(tokens),
-            SamplingParams(logprobs=0),
-            unscored=range(start, len(tokens)),
-        )
-    request = Request(
-        array("i", tokens),
-        len(tokens),
-        min(capacity, len(tokens) + rng.randint(1, 25)),
-        SamplingParams(logprobs=0),
-    )
-    request.stop_ids = frozenset([STOP] * rng.randint(0, 1))
+        request = Request(Asked(start, len(tokens), SamplingParams(logprobs=0)), array("i", tokens))
+        request.progress.unscored = range(start, len(tokens))
+        return request
+    end, stops = min(capacity, len(tokens) + rng.randint(1, 25)), frozenset([STOP] * rng.randint(0, 1))
+    request = Request(Asked(len(tokens), end, SamplingParams(logprobs=0), stop_ids=stops), array("i", tokens))
     if kind == "prompt logprobs":
-        request.params.prompt_logprobs, request.unscored = 0, range(1, len(tokens))
+        request.asked.params.prompt_logprobs, request.result.prompt_logprobs = 0, []
+        request.progress.unscored = range(1, len(tokens))
     return request
 
 
@@ -141,17 +138,17 @@ def values(logprobs):
 
 def check_result(request, given):
     expected = list(given)
-    while len(expected) < request.max_length and (
-        len(expected) == len(given) or expected[-1] not in request.stop_ids
+    while len(expected) < request.asked.max_length and (
+        len(expected) == len(given) or expected[-1] not in request.asked.stop_ids
     ):
         expected.append(next_token(expected))
     assert list(request.token_ids) == expected
     # The fake device reports each token's position as its logprob, so each must come once, in order.
-    assert values(request.output_logprobs) + request.scores == list(
-        range(request.prompt_length, len(expected))
+    assert values(request.result.output_logprobs) + request.result.scores == list(
+        range(request.asked.prompt_length, len(expected))
     )
-    prompt_positions = range(1, len(given)) if request.params.prompt_logprobs is not None else []
-    assert values(request.prompt_logprobs) == list(prompt_positions)
+    prompt_positions = range(1, len(given)) if request.asked.params.prompt_logprobs is not None else []
+    assert values(request.result.prompt_logprobs or []) == list(prompt_positions)
 
 
 def simulate(seed, ranks, speculates):
@@ -178,11 +175,11 @@ def simulate(seed, ranks, speculates):
             break
     assert not engine.unfinished and len(engine.scheduler.pool.free) == pages
     for request, tokens in given.items():
-        if request.finish_reason != "abort":
+        if request.result.finish_reason != "abort":
             check_result(request, tokens)
     seen = Counter(preemptions=stats.preemptions, hits=stats.cached_tokens, accepted=stats.accepted_tokens)
     seen["rejected"] = stats.drafted_tokens - stats.accepted_tokens
-    return seen + Counter(request.finish_reason for request in given)
+    return seen + Counter(request.result.finish_reason for request in given)
 
 
 @pytest.mark.parametrize("speculates", [False, True])
@@ -196,22 +193,22 @@ def test_random_traffic_loses_no_page_and_shares_none_wrongly(ranks, speculates)
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
     limits, stats = Limits(seats=8, step_rows=16, pages=40, page_size=4), Stats()
     engine = Engine(FakeDevice(limits), limits, stats)
-    engine.add(Request(array("i", [1] * 40 + [i]), 41, 42, SamplingParams()) for i in range(4))
+    engine.add(plain_request([1] * 40 + [i], 1) for i in range(4))
     while engine.unfinished:
         engine.step()
     assert stats.computed_tokens == 40 + 4
 
 
 def test_a_prefix_that_was_computed_again_from_another_rank_is_found_whole():
-    limits, stats = Limits(seats=2, step_rows=64, pages=16, page_size=4, ranks=2, run=1), Stats()
+    limits, stats = Limits(seats=2, step_rows=64, pages=16, page_size=4, ranks=2, segment_pages=1), Stats()
     engine = Engine(FakeDevice(limits), limits, stats)
 
     def run(*prompts):
-        requests = [Request(array("i", ids), len(ids), len(ids) + 1, SamplingParams()) for ids in prompts]
+        requests = [plain_request(ids, 1) for ids in prompts]
         engine.add(requests)
         while engine.unfinished:
             engine.step()
-        return requests[-1].cached_tokens
+        return requests[-1].progress.cached_tokens
 
     prompt = [1] * 17
     run(prompt)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from jaxinfer.fingerprint import config_part
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.runtime.fingerprint import config_part
 
 MINIMAL = {
     "model_type": "llama",

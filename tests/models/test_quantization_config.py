@@ -4,8 +4,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.quantization import Scheme, quantization_config
-from tests.tiny import SHAPE
-from tests.tiny_w8a8 import MIXED, SCHEMES, config_group, settings_for
+from tests.support.tiny import SHAPE
+from tests.support.tiny_w8a8 import MIXED, SCHEMES, config_group, settings_for
 
 LLAMA = SHAPE | {"model_type": "llama", "num_hidden_layers": 3}
 INT8, FP8, STATIC = Scheme("int8"), Scheme("fp8"), Scheme("fp8", per_channel=False, static=True)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import kv_cache, reference
-from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection, SharedRun
+from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection, SharedRange
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.hopper.decode_attention import decode_attention
 from pallas_kernels.hopper.decode_plan import plan_decode
@@ -212,7 +212,9 @@ def test_kernels_that_start_early_keep_their_bits(rows, shares):
     attend = attention_step(backend, heads, 10000, decode_only)
     if shares:
         table[0, :22] = table[3, :22]
-        shared = backend.plan_sharing([SharedRun([0, 3], 0, 1408)], np.zeros(5, int), 8, heads, 10000).numbers
+        shared = backend.plan_sharing(
+            [SharedRange([0, 3], 0, 1408)], np.zeros(5, int), 8, heads, 10000
+        ).numbers
     spans, slots, shared = jax.tree.map(jnp.asarray, (spans, slots.astype(np.int32), shared))
 
     @jax.jit

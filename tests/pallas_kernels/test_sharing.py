@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.backend import SEGMENT, Heads, SharedRun
+from pallas_kernels.backend import SEGMENT, Heads, SharedRange
 from pallas_kernels.hopper import Hopper, shared_plan
 from pallas_kernels.hopper.decode_attention import _attend_parts
 from pallas_kernels.hopper.decode_plan import plan_decode
@@ -15,7 +15,7 @@ from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.shared_attention import attend_shared, place_shared
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedReads, SharedSizes
 from pallas_kernels.hopper.stored_state import unpacked
-from pallas_kernels.sharing import PageTables, shared_runs
+from pallas_kernels.sharing import PageTables, shared_ranges
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import jit, kernels_lowered, normal, same_bits, shaped
 from tests.pallas_kernels.prefix_trees import as_table, random_tree, tree_of
@@ -26,26 +26,26 @@ def lowest_keys(positions, window):
 
 
 def planned(pages, positions, page_size, sizes):
-    runs = shared_runs(PageTables(pages, positions, page_size), BLOCK)
-    return SharedReads(runs, lowest_keys(positions, sizes.heads.window), sizes)
+    ranges = shared_ranges(PageTables(pages, positions, page_size), BLOCK)
+    return SharedReads(ranges, lowest_keys(positions, sizes.heads.window), sizes)
 
 
 def test_nested_prefixes_are_cut_at_segments_and_end_at_blocks():
     prefixes = [(700, [0, 1, 2, 3, 4, 5]), (900, [0, 1]), (2100, [2, 3]), (255, [6, 7])]
     lengths = [950, 950, 2200, 2100, 700, 710, 300, 300]
-    assert shared_runs(PageTables(tree_of(prefixes, lengths, 16), lengths, 16), BLOCK) == [
-        SharedRun([0, 1, 2, 3, 4, 5], 0, 512),
-        SharedRun([0, 1], 512, 896),
-        SharedRun([4, 5], 512, 640),
-        SharedRun([2, 3], 512, 2048),
+    assert shared_ranges(PageTables(tree_of(prefixes, lengths, 16), lengths, 16), BLOCK) == [
+        SharedRange([0, 1, 2, 3, 4, 5], 0, 512),
+        SharedRange([0, 1], 512, 896),
+        SharedRange([4, 5], 512, 640),
+        SharedRange([2, 3], 512, 2048),
     ]
 
 
 def test_a_row_shares_no_key_past_its_own_position():
     pages = [list(range(20))] * 3  # as a request and its drafts do
-    assert shared_runs(PageTables(pages, [1151, 1152, 1153], 64), BLOCK) == [
-        SharedRun([0, 1, 2], 0, 1024),
-        SharedRun([1, 2], 1024, 1152),
+    assert shared_ranges(PageTables(pages, [1151, 1152, 1153], 64), BLOCK) == [
+        SharedRange([0, 1, 2], 0, 1024),
+        SharedRange([1, 2], 1024, 1152),
     ]
 
 

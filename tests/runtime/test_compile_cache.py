@@ -10,8 +10,8 @@ import pytest
 
 import jaxinfer
 from jaxinfer.engine.stats import Stats
-from jaxinfer.runtime import compile_cache
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.compile import cache as compile_cache
+from jaxinfer.runtime.compile.programs import Programs
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_jaxs_own_compile_cache_does_not_spoil_ours(tmp_path):
     script = """
 import jax, numpy as np
 from jaxinfer.engine.stats import Stats
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.compile.programs import Programs
 assert Programs(jax.make_mesh((1,), ("x",)), "", Stats()).run(("f",), lambda x: 2 * x + 1, np.int32(4)) == 9
 """
     theirs = {

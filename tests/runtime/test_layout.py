@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import pytest
 
 from jaxinfer.checkpoint import open_checkpoint
-from jaxinfer.config import EngineOptions
+from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime import device as devices
 from jaxinfer.runtime.layout import plan_layout
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
 
-LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "llama-3.1-8b").config
+LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "shapes" / "llama-3.1-8b").config
 BFLOAT16, GB = jnp.dtype("bfloat16"), 10**9
 TOKEN_BYTES = 128 * 1024
 H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132, device_kind="H100")

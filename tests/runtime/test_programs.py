@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxinfer.engine.stats import Stats
-from jaxinfer.runtime.programs import Programs
+from jaxinfer.runtime.compile.programs import Programs
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu" or jax.device_count() < 2, reason="needs CPU devices")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.helpers import SIZES, small_llm
+from tests.support.helpers import SIZES, small_llm
 
 # A server compiles every bucket, so it gets few. Its pool is easy to fill.
 SMALL = SIZES | {"max_num_seqs": 8, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}

@@ -17,14 +17,14 @@ import aiohttp
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.helpers import chosen_logprobs
+from tests.support.helpers import chosen_logprobs
 
 KEY = "test-key"
 HEADERS = {"Authorization": f"Bearer {KEY}"}
 ROOT = Path(__file__).parents[2]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
-# What tests.helpers.params asks for.
+# What tests.support.helpers.params asks for.
 PLAIN = {"temperature": 0, "max_tokens": 12, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
 
 

@@ -9,8 +9,8 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from tests.helpers import chosen_logprobs, generate, params
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, ROOT, ask, joined, run, wait_until
+from tests.support.helpers import chosen_logprobs, generate, params
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as openai calls /v1/completions
 

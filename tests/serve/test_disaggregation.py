@@ -6,8 +6,8 @@ pytest.importorskip("fastapi")
 
 import httpx
 
-from tests.helpers import generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, PLAIN, joined, offline_bits, served_bits
+from tests.support.helpers import generate, params, random_ids
 
 IMPORTED, FAILED = "jaxinfer:kv_pulls_total:imported", "jaxinfer:kv_pulls_total:failed"
 _seeds = itertools.count(5000)

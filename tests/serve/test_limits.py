@@ -11,9 +11,9 @@ from jaxinfer.sampling_params import _NO_EFFECT
 from jaxinfer.serve.gate import Gate, Queue
 from jaxinfer.serve.threads import LARGE_REPLY_ENTRIES, Threads
 from jaxinfer.serve.wire import json_response
-from tests.helpers import random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, wait_until
-from tests.tiny import END_OF_TURN
+from tests.support.helpers import random_ids
+from tests.support.tiny import END_OF_TURN
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ pytest.importorskip("fastapi")
 
 import jaxinfer
 from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
-from tests.helpers import SIZES, generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, PLAIN, joined, offline_bits, served_bits
-from tests.tiny import BOS, END_OF_TURN
+from tests.support.helpers import SIZES, generate, params, random_ids
+from tests.support.tiny import BOS, END_OF_TURN
 
 LETTERS = list(range(64, 90))
 

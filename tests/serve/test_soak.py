@@ -13,8 +13,8 @@ pytest.importorskip("schemathesis")
 import hypothesis
 import schemathesis
 
-from tests.helpers import generate, params, random_ids
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, PLAIN, ask, joined, offline_bits, run, served_bits
+from tests.support.helpers import generate, params, random_ids
 
 SAMPLED = {"temperature": 0.8, "seed": 9}
 VALID = {"prompt": "Hello", "messages": HELLO, "tokens": [1], "max_tokens": 3, "max_completion_tokens": 3}

@@ -9,8 +9,8 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from tests.helpers import generate, params, random_ids
 from tests.serve.servers import PLAIN, ask, offline_bits, run, served_bits
+from tests.support.helpers import generate, params, random_ids
 
 
 @pytest.mark.parametrize(

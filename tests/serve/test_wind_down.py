@@ -14,7 +14,7 @@ pytest.importorskip("fastapi")
 
 import uvicorn
 
-from jaxinfer import AsyncLLM
+from jaxinfer.instance.async_streams import AsyncStreams
 from jaxinfer.serve.__main__ import main
 from jaxinfer.serve.app import make_app
 from jaxinfer.serve.connection import timed_protocol
@@ -23,7 +23,6 @@ from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Desk
 from jaxinfer.serve.replies import Reply
 from jaxinfer.serve.threads import LARGE_BODY_BYTES
-from tests.helpers import generate, params
 from tests.serve.servers import (
     CHAT,
     COMPLETIONS,
@@ -36,6 +35,7 @@ from tests.serve.servers import (
     served_bits,
     wait_until,
 )
+from tests.support.helpers import generate, params
 
 ENDLESS = {"prompt": "a", "max_tokens": 1200, "ignore_eos": True}
 
@@ -50,10 +50,10 @@ def read_reply(connection):
 @contextmanager
 def in_this_process(llm, **options):
     """For faults that must be put into the engine."""
-    engine = AsyncLLM.from_llm(llm)
+    streams = AsyncStreams(llm._instance)
     options = ServerOptions(["tiny"], **options)
     settings = {"http": timed_protocol(options.client_timeout), "ws": "none", "timeout_graceful_shutdown": 0}
-    server = uvicorn.Server(uvicorn.Config(make_app(engine, "tiny", options), log_config=None, **settings))
+    server = uvicorn.Server(uvicorn.Config(make_app(streams, "tiny", options), log_config=None, **settings))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a reader stalls it soon
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -65,7 +65,8 @@ def in_this_process(llm, **options):
         finally:
             server.should_exit = True
             thread.join()
-            engine.shutdown()
+            streams.abort().result()
+            llm._instance.loop.observer = None
 
 
 @pytest.mark.parametrize(("target", "stream"), [("server", False), ("server", True), ("shared_proxy", True)])
@@ -127,7 +128,7 @@ def test_a_client_that_stalls_anywhere_is_disconnected_but_not_one_that_waits_or
             never_reads = stack.enter_context(server.send_raw(**body, stream=stream))
             wait_until(lambda: len(never_reads.recv(1000, socket.MSG_PEEK)) == 1000)  # noqa: B023
         stack.callback(released.set)
-        llm._client.worker.start(released.wait, 60)
+        llm._instance.worker.start(released.wait, 60)
         waits, idles = server.send_raw(prompt="a", max_tokens=1), connect(health)
         assert idles.recv(1000).startswith(b"HTTP/1.1 200")
         reused = connect(health)
@@ -192,14 +193,16 @@ def test_large_work_takes_turns_and_small_requests_pass_it(llm, monkeypatch, own
 
 
 def test_requests_that_outlast_the_shutdown_timeout_get_a_503(llm, monkeypatch, caplog):
-    monkeypatch.setattr(llm._core, "step", lambda: threading.Event().wait(0.01))  # so that none can finish
+    monkeypatch.setattr(
+        llm._instance.loop, "_step", lambda: threading.Event().wait(0.01)
+    )  # so that none can finish
     with in_this_process(llm) as server:
         whole, streamed = (server.send_raw(**ENDLESS, stream=stream) for stream in (False, True))
         wait_until(lambda: server.metrics()["num_requests_waiting"] == 2)
     status, text = read_reply(whole)
     assert status == json.loads(text)["error"]["code"] == 503
     assert parse_events(read_reply(streamed)[1])[-1]["error"]["code"] == 503
-    assert not llm._core.engine.unfinished and "Traceback" not in caplog.text
+    assert not llm._instance.loop.engine.unfinished and "Traceback" not in caplog.text
 
 
 def test_an_engine_that_hangs_as_the_server_stops_does_not_keep_the_process(llm, monkeypatch):
@@ -208,10 +211,10 @@ def test_an_engine_that_hangs_as_the_server_stops_does_not_keep_the_process(llm,
     def exit_now(status):
         raise SystemExit(status)
 
-    monkeypatch.setattr("jaxinfer.async_llm.LLM", lambda model: llm)
-    monkeypatch.setattr(llm, "warm_up", lambda: None)
+    monkeypatch.setattr("jaxinfer.instance.instance.Instance", lambda *_: llm._instance)
+    monkeypatch.setattr(llm._instance, "warm_up", lambda: None)
     monkeypatch.setattr("jaxinfer.serve.__main__.gc", Mock())
-    monkeypatch.setattr(Listener, "serve", lambda *_, **__: llm._client.worker.start(unstuck.wait, 60))
+    monkeypatch.setattr(Listener, "serve", lambda *_, **__: llm._instance.worker.start(unstuck.wait, 60))
     monkeypatch.setattr(os, "_exit", exit_now)
     try:
         with pytest.raises(SystemExit, match="1"):
@@ -236,7 +239,7 @@ def test_a_dead_engine_fails_its_requests_and_health(llm, monkeypatch, fault):
             assert server.http.get("/health").status_code == 200
             whole, streamed = (server.send_raw(**ENDLESS, temperature=0, stream=s) for s in (False, True))
             wait_until(lambda: server.metrics()["num_requests_running"] == 2)
-            monkeypatch.setattr(llm._core.runner, "launch", launch)
+            monkeypatch.setattr(llm._instance.runner, "launch", launch)
             assert read_reply(whole)[0] == 503
             assert "dead" in parse_events(read_reply(streamed)[1])[-1]["error"]["message"]
             assert server.http.get("/health").status_code == server.refusal(prompt="a")["code"] == 503

@@ -4,7 +4,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.tiny import byte_tokenizer
+from tests.support.tiny import byte_tokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 

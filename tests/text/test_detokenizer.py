@@ -9,6 +9,14 @@ from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 
 
+def stable_text(detokenizer):
+    return "".join(detokenizer.stable_parts)
+
+
+def whole_text(detokenizer):
+    return stable_text(detokenizer) + detokenizer.held_text
+
+
 def run(tokenizer, output, prompt=(), **options):
     """The text, the stop string and the number of tokens read. Checks that streamed text stays."""
     ids = tokenizer.encode(output, add_special_tokens=False) if isinstance(output, str) else output
@@ -17,10 +25,10 @@ def run(tokenizer, output, prompt=(), **options):
     while stop is None and count < len(ids):
         stop = detokenizer.add(ids[count])
         count += 1
-        assert detokenizer.stable_text.startswith(streamed)
-        streamed = detokenizer.stable_text
-    assert detokenizer.text.startswith(streamed)
-    return detokenizer.text, stop, count
+        assert stable_text(detokenizer).startswith(streamed)
+        streamed = stable_text(detokenizer)
+    assert whole_text(detokenizer).startswith(streamed)
+    return whole_text(detokenizer), stop, count
 
 
 @pytest.mark.parametrize("skip", [True, False])
@@ -76,7 +84,7 @@ def test_long_runs_take_linear_time(merged_bytes, token):
     start = time.process_time()
     assert not any(map(detokenizer.add, ids))
     assert time.process_time() - start < 2  # a quadratic decoder needs a minute
-    assert detokenizer.text == merged_bytes.hf.decode(ids, skip_special_tokens=True)
+    assert whole_text(detokenizer) == merged_bytes.hf.decode(ids, skip_special_tokens=True)
 
 
 def test_special_token_options(word_level):
@@ -148,4 +156,4 @@ def test_stable_text_holds_back_what_a_stop_could_cut(byte_level, include, stabl
     detokenizer = Detokenizer(byte_level, [], SamplingParams(stop="lo!", include_stop_str_in_output=include))
     for token_id in byte_level.encode("hello"):
         detokenizer.add(token_id)
-    assert (detokenizer.text, detokenizer.stable_text) == ("hello", stable)
+    assert (whole_text(detokenizer), stable_text(detokenizer)) == ("hello", stable)

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxinfer.text.tokenizer import Tokenizer
-from tests.tiny import BOS, EOS, byte_tokenizer
+from tests.support.tiny import BOS, EOS, byte_tokenizer
 
 ROOT = Path(__file__).parents[2]
 HELLO = [{"role": "user", "content": "hi"}]

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from jaxinfer.engine.engine import Purpose
 from jaxinfer.engine.scheduler import Step
-from jaxinfer.runtime.decoder import Pass
-from jaxinfer.runtime.frame import Frame
+from jaxinfer.runtime.compile.programs import Programs
+from jaxinfer.runtime.decoder import LayerOutputs
 from jaxinfer.runtime.layout import Layout
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.step_rows import StepRows, Targets
 from jaxinfer.runtime.weights import Weights
+from jaxinfer.runtime.workspace import Workspace
 from pallas_kernels.spans import running_total
 
 NO_DRAFT = -1  # a token that no draw equals
@@ -26,8 +26,6 @@ class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the model's layers whose input it needs
     reads_final_states = False  # of all rows, and not only of those that draw a token
     weights: Weights | None = None
-    # For tests: takes a pass's index, seats, predicted positions and logits over the model's vocabulary.
-    observe: Callable[[int, jax.Array, jax.Array, jax.Array], None] | None = None
 
     def __init__(self, programs: Programs, sampler: Sampler, layout: Layout) -> None:
         self._programs, self._sampler, self._layout = programs, sampler, layout
@@ -40,30 +38,34 @@ class Drafter(ABC):
         return None
 
     @abstractmethod
-    def propose(self, frame: Frame, step: Step) -> None:
+    def propose(self, workspace: Workspace, step: Step) -> None:
         """Before the model runs, writes the drafts that the step asks for."""
 
-    def absorb(self, frame: Frame, batch: jax.Array, done: Pass, decode_only: bool) -> None:  # noqa: B027
-        """After every run of the model, once the seats' lengths are settled."""
+    def absorb(  # noqa: B027
+        self, workspace: Workspace, batch: jax.Array, outputs: LayerOutputs, decode_only: bool
+    ) -> None:
+        """After every pass of the model, once the seats' lengths are settled."""
 
     @abstractmethod
-    def rehearsals(self) -> list[Callable[[Frame], object]]:
+    def rehearsals(self) -> list[Callable[[Workspace], object]]:
         """Calls on padding alone that, together, run every program of `propose`."""
 
     def _draw_drafts(
-        self, frame: Frame, step: Step, logits_of: Callable[[int, list[int]], tuple[jax.Array, Targets]]
+        self,
+        workspace: Workspace,
+        step: Step,
+        logits_of: Callable[[int, list[int]], tuple[jax.Array, Targets]],
     ) -> None:
         """One pass for each draft, over the seats that want it. The model's own sampler and noise draw it."""
         requests = {request for request, _ in step.drafts}
         needs = replace(self._sampler.needs(Purpose.DRAW, requests), top=None)
         for index in range(step.drafts[0][1]):
-            seats = [
-                request.seat for request, count in step.drafts if count > index and request.seat is not None
-            ]
+            wanted = (request.progress.seat for request, count in step.drafts if count > index)
+            seats = [seat for seat in wanted if seat is not None]
             logits, targets = logits_of(index, seats)
-            if self.observe:
-                self.observe(index, *targets, logits)
-            frame.seats, _, _ = self._sampler.sample(frame.run, logits, frame.seats, targets, needs)
+            workspace.seats, _, _ = self._sampler.sample(
+                workspace.run, logits, workspace.seats, targets, needs
+            )
 
 
 def accept(

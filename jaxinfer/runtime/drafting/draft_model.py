@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from jaxinfer.engine.scheduler import Step
+from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, Memory
 from jaxinfer.runtime.drafting.base import Drafter
-from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.step_rows import Targets, pack_batch
+from jaxinfer.runtime.workspace import Workspace
 
 
 class DraftModel(Drafter):
@@ -30,29 +30,33 @@ class DraftModel(Drafter):
     def allocate(self) -> Memory:
         return self._decoder.allocate()
 
-    def propose(self, frame: Frame, step: Step) -> None:
+    def propose(self, workspace: Workspace, step: Step) -> None:
         if step.catch_up:
             _, row, count, _ = step.catch_up[-1]
-            self._run(frame, step.catch_up, self._layout.bucket_for(row + count, decode_only=False))
+            self._run(workspace, step.catch_up, self._layout.bucket_for(row + count, decode_only=False))
         if step.drafts:
-            self._draw_drafts(frame, step, partial(self._logits, frame))
+            self._draw_drafts(workspace, step, partial(self._logits, workspace))
 
-    def rehearsals(self) -> list[Callable[[Frame], object]]:
-        calls: list[Callable[[Frame], object]] = []
+    def rehearsals(self) -> list[Callable[[Workspace], object]]:
+        calls: list[Callable[[Workspace], object]] = []
         calls += [partial(self._run, spans=[], bucket=bucket) for bucket in self._layout.buckets]
         return calls + [partial(self._head, rows=0, size=size) for size in self._layout.draft_buckets]
 
-    def _logits(self, frame: Frame, index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
+    def _logits(self, workspace: Workspace, index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
         # If all the last drafts were accepted, the last of them has not been through this decoder yet.
         places = [(seat, shift) for shift in ([index] if index else [0, -1]) for seat in seats]
         spans = [(seat, row, 1, shift) for row, (seat, shift) in enumerate(places)]
-        self._run(frame, spans, self._layout.bucket_for(len(spans), decode_only=True))
-        return self._head(frame, len(seats), smallest_fit(self._layout.draft_buckets, len(seats)))
+        self._run(workspace, spans, self._layout.bucket_for(len(spans), decode_only=True))
+        return self._head(workspace, len(seats), smallest_fit(self._layout.draft_buckets, len(seats)))
 
-    def _run(self, frame: Frame, spans: Sequence[tuple[int | None, int, int, int]], bucket: Bucket) -> None:
+    def _run(
+        self, workspace: Workspace, spans: Sequence[tuple[int | None, int, int, int]], bucket: Bucket
+    ) -> None:
         batch = pack_batch(spans, len(spans) * bucket.decode_only, self._layout.span_capacity(bucket))
-        args = frame.draft_memory, frame.seats, self._programs.upload(batch), bucket
-        frame.seats = self._decoder.run(frame.run, *args, advance=False, read=[]).seats
+        args = workspace.draft_memory, workspace.seats, self._programs.upload(batch), bucket
+        workspace.seats = self._decoder.run(workspace.run, *args, advance=False, read=[]).seats
 
-    def _head(self, frame: Frame, rows: int, size: int) -> tuple[jax.Array, Targets]:
-        return self._decoder.logits(frame.run, frame.draft_memory, list(range(rows)), size, self._vocab_size)
+    def _head(self, workspace: Workspace, rows: int, size: int) -> tuple[jax.Array, Targets]:
+        return self._decoder.logits(
+            workspace.run, workspace.draft_memory, list(range(rows)), size, self._vocab_size
+        )

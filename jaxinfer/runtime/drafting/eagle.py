@@ -18,16 +18,16 @@ from jaxinfer.models.eagle import EagleHead
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import Part
-from jaxinfer.runtime.decoder import Decoder, Pass, allocate_memory, bits_dtype, cache_spec, signature
+from jaxinfer.runtime.compile.programs import Programs
+from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bits_dtype, cache_spec, signature
 from jaxinfer.runtime.drafting.base import Drafter
 from jaxinfer.runtime.forward import Arrays
-from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.layout import Layout, smallest_fit
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import StepRows, Targets, pack_batch, slots_of
 from jaxinfer.runtime.weights import Weights
+from jaxinfer.runtime.workspace import Workspace
 
 
 @dataclass
@@ -53,8 +53,8 @@ class Eagle(Drafter):
         self._config, self._model, self._page_size = config, model, layout.limits.page_size
         self._build = replace(model.build, shards=1)
         self._part = Part(partial(EagleHead, config, self._build), 1)
-        self._slots, self._signature = self._part.slots(""), signature(config, model.signature)
-        self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._slots)
+        self._types, self._signature = self._part.weight_types(""), signature(config, model.signature)
+        self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._types)
         self.taps, self.reads_final_states = config.taps, not config.taps
 
     def allocate(self) -> EagleMemory:
@@ -65,38 +65,42 @@ class Eagle(Drafter):
         )
         return EagleMemory(memory.caches[0], page_states, memory.states.hidden, memory.rope)
 
-    def propose(self, frame: Frame, step: Step) -> None:
+    def propose(self, workspace: Workspace, step: Step) -> None:
         def logits_of(index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
-            return self._logits(frame, index, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
+            return self._logits(workspace, index, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
 
         if step.drafts:
-            self._draw_drafts(frame, step, logits_of)
+            self._draw_drafts(workspace, step, logits_of)
 
-    def absorb(self, frame: Frame, batch: jax.Array, done: Pass, decode_only: bool) -> None:
-        memory = frame.draft_memory
-        memory.cache, memory.page_states = frame.run(
-            ("absorb", self._signature, done.fed.shape, decode_only),
+    def absorb(
+        self, workspace: Workspace, batch: jax.Array, outputs: LayerOutputs, decode_only: bool
+    ) -> None:
+        memory = workspace.draft_memory
+        memory.cache, memory.page_states = workspace.run(
+            ("absorb", self._signature, outputs.fed.shape, decode_only),
             partial(self._absorb, decode_only=decode_only),
-            *(memory.cache, memory.page_states, self._weights(memory), frame.seats, batch),
-            *(done.targets, done.tapped or [frame.memory.states.hidden]),
+            *(memory.cache, memory.page_states, self._weights(memory), workspace.seats, batch),
+            *(outputs.targets, outputs.tapped or [workspace.memory.states.hidden]),
             donate=(0, 1),
             out=(cache_spec(self._build), P()),
         )
 
-    def rehearsals(self) -> list[Callable[[Frame], object]]:
+    def rehearsals(self) -> list[Callable[[Workspace], object]]:
         return [partial(self._logits, index=0, seats=[], size=size) for size in self._layout.draft_buckets]
 
     def _weights(self, memory: EagleMemory) -> EagleWeights:
         parts, borrow = self._model.parts, self._model.weights.select
-        own = self._own.select(self._slots)
-        return EagleWeights(own, borrow(parts.embedding_slots), borrow(parts.head_slots), memory.rope)
+        own = self._own.select(self._types)
+        return EagleWeights(own, borrow(parts.embedding_types), borrow(parts.head_types), memory.rope)
 
-    def _logits(self, frame: Frame, index: int, seats: list[int], size: int) -> tuple[jax.Array, Targets]:
-        memory, spans = frame.draft_memory, [(seat, row, 1, index) for row, seat in enumerate(seats)]
-        memory.cache, memory.carried, logits, targets = frame.run(
+    def _logits(
+        self, workspace: Workspace, index: int, seats: list[int], size: int
+    ) -> tuple[jax.Array, Targets]:
+        memory, spans = workspace.draft_memory, [(seat, row, 1, index) for row, seat in enumerate(seats)]
+        memory.cache, memory.carried, logits, targets = workspace.run(
             ("draft", self._signature, size),
             self._draft,
-            *(memory.cache, memory.carried, memory.page_states, self._weights(memory), frame.seats),
+            *(memory.cache, memory.carried, memory.page_states, self._weights(memory), workspace.seats),
             self._programs.upload(pack_batch(spans, len(spans), size)),
             donate=(0, 1),
             out=(cache_spec(self._build), P(), P(), P()),

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.engine.scheduler import Step
+from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.drafting.base import NO_DRAFT, Drafter
-from jaxinfer.runtime.frame import Frame
 from jaxinfer.runtime.layout import Layout, smallest_fit
-from jaxinfer.runtime.programs import Programs
-from jaxinfer.runtime.sampler import Sampler
+from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.step_rows import StepRows, pack_batch
+from jaxinfer.runtime.workspace import Workspace
 
 
 def look_up(
@@ -44,15 +44,15 @@ class Ngram(Drafter):
         super().__init__(programs, sampler, layout)
         self._constants: dict[str, Any] = {"shortest": shortest, "longest": longest, "drafts": drafts}
 
-    def propose(self, frame: Frame, step: Step) -> None:
-        if seats := [request.seat for request, _ in step.drafts]:
-            self._look_up(frame, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
+    def propose(self, workspace: Workspace, step: Step) -> None:
+        if seats := [request.progress.seat for request, _ in step.drafts]:
+            self._look_up(workspace, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
 
-    def rehearsals(self) -> list[Callable[[Frame], object]]:
+    def rehearsals(self) -> list[Callable[[Workspace], object]]:
         return [partial(self._look_up, seats=[], size=size) for size in self._layout.draft_buckets]
 
-    def _look_up(self, frame: Frame, seats: list[int | None], size: int) -> None:
+    def _look_up(self, workspace: Workspace, seats: list[int | None], size: int) -> None:
         batch = pack_batch([(seat, row, 1, 0) for row, seat in enumerate(seats)], len(seats), size)
         program = ("ngram", size, *self._constants.values()), partial(look_up, **self._constants)
-        args = frame.seats.tokens, frame.seats.computed, self._programs.upload(batch)
-        frame.seats = frame.seats._replace(tokens=frame.run(*program, *args, donate=(0,)))
+        args = workspace.seats.tokens, workspace.seats.computed, self._programs.upload(batch)
+        workspace.seats = workspace.seats._replace(tokens=workspace.run(*program, *args, donate=(0,)))

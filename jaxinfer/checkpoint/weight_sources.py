@@ -1,0 +1,90 @@
+"""What `update_weights` takes, with its names, shapes and types checked."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.checkpoint.tensors import StoredTensor, select_tensors
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.options.values import refusal
+
+_MAPPING = "the mapping given to update_weights"
+
+
+def checked_tensors(source: Any, config: ModelConfig) -> Mapping[str, Any]:
+    if isinstance(source, str | os.PathLike):
+        return _from_checkpoint(source, config)
+    if not isinstance(source, Mapping):
+        raise refusal("The source of weights", "a checkpoint or a mapping from names to arrays", source)
+    given = {name: _as_array(name, value) for name, value in _flatten(source)}
+    if not config.schemes():
+        # In a model without scales, an 8-bit float is a number like any other.
+        given = {name: x.astype(jnp.bfloat16) if _is_short_float(x) else x for name, x in given.items()}
+    elif not any(name.endswith(".weight_scale") for name in given):
+        config = _before_quantizing(config, _MAPPING)
+    stored = {
+        name: StoredTensor(x.shape, x.dtype.name, partial(given.__getitem__, name))
+        for name, x in given.items()
+    }
+    return select_tensors(config, stored, _MAPPING)
+
+
+def _before_quantizing(config: ModelConfig, source: object) -> ModelConfig:
+    """The config of the float weights that the loader can quantise into a model of `config`."""
+    if calibrated := [module for module, scheme in config.schemes().items() if scheme.needs_calibration]:
+        raise ValueError(
+            f"{source} has no scales, but {calibrated[0]} has static or per-tensor ones, which cannot be "
+            "made on loading. Give weights that are quantised in the same way, or start a new LLM."
+        )
+    return config.unquantized()
+
+
+def _from_checkpoint(source: str | os.PathLike, config: ModelConfig) -> Mapping[str, Any]:
+    checkpoint = open_checkpoint(source)
+    ours, theirs = asdict(config.unquantized()), asdict(checkpoint.config.unquantized())
+    if differing := [name for name, value in theirs.items() if value != ours[name]]:
+        raise ValueError(
+            f"{source} is another model: its config differs in {', '.join(differing)}. Start a new LLM."
+        )
+    if not checkpoint.config.schemes():
+        _before_quantizing(config, source)
+    elif checkpoint.config != config:
+        raise ValueError(f"{source} is not quantised in the way that this LLM is. Start a new LLM.")
+    return checkpoint.tensors()
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested mapping, such as a Flax state, is named by its paths."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _is_short_float(array: np.ndarray | jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize == 1
+
+
+def _as_array(name: str, value: Any) -> np.ndarray | jax.Array:
+    if isinstance(value, nnx.Variable):
+        value = value.get_value()
+    elif hasattr(value, "detach"):  # PyTorch's
+        value = jnp.from_dlpack(value.detach().contiguous())
+    if isinstance(value, jax.core.Tracer) or not isinstance(value, np.ndarray | jax.Array):
+        raise ValueError(f"{name} is a {type(value).__name__}. Give a concrete NumPy, JAX or PyTorch array.")
+    if not value.dtype.isnative:
+        raise ValueError(f"{name} is {value.dtype}. Give arrays in native byte order.")
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise ValueError(f"{name} was deleted, probably by donation. Give the array that replaced it.")
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        raise ValueError(f"{name} has shards on other hosts. Gather it to this one first.")
+    return value

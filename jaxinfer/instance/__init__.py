@@ -1,0 +1,1 @@
+"""One loaded model behind every API. None of it is public."""

@@ -1,0 +1,232 @@
+"""One loaded model: its weights, its KV pool and its loop. Any thread may call its public methods."""
+
+import copy
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from tqdm import tqdm
+
+from jaxinfer.checkpoint.weight_sources import checked_tensors
+from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.stats import Stats
+from jaxinfer.instance.intake import Intake
+from jaxinfer.instance.jobs import Job, derive_seed
+from jaxinfer.instance.kv_transfer import Export, check_fingerprint, import_bundle
+from jaxinfer.instance.loop import Loop
+from jaxinfer.instance.plan import Plan, make_plan
+from jaxinfer.instance.stream import Stream
+from jaxinfer.instance.worker import Worker
+from jaxinfer.kv_bundle import KVBundle
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.device import refusing_when_full
+from jaxinfer.runtime.fingerprint import fingerprint_of
+from jaxinfer.runtime.hosts import check_same
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def on_worker(method: Callable[Concatenate["Instance", P], T]) -> Callable[Concatenate["Instance", P], T]:
+    """The method runs on the worker's thread, between two steps, and its caller waits."""
+
+    @functools.wraps(method)
+    def call(self: "Instance", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.worker.call(functools.partial(method, self, *args, **kwargs))
+
+    return call
+
+
+class Instance:
+    """Its private methods run on the worker's thread."""
+
+    def __init__(self, model: str | os.PathLike, options: EngineOptions) -> None:
+        self.worker = Worker()
+        plan = self.worker.call(make_plan, model, options)
+        self.description, self.runner, self._parts = plan.description, plan.runner, plan.fingerprint_parts
+        self.intake = Intake(self.description)
+        self.loop = Loop(
+            self.worker, self.runner, self.description.layout.limits, plan.stats, plan.speculation
+        )
+        self._submitted = 0
+        loading, total = self.worker.iterate(self._load(plan)), len(self.description.config.tensor_shapes())
+        for _ in tqdm(loading, "Loading", total, leave=False, unit="tensor", disable=None):
+            pass
+        self.wake_up()
+
+    @property
+    def fingerprint_parts(self) -> dict[str, Any]:
+        """The tokenizer is read afresh, since a user may assign it a chat template."""
+        tokenizer = self.description.tokenizer
+        return self._parts | {"tokenizer": tokenizer.digest if tokenizer else None}
+
+    @property
+    def fingerprint(self) -> str:
+        """Empty while the weights are incomplete."""
+        parts = self.fingerprint_parts
+        return fingerprint_of(parts) if parts["weights"] else ""
+
+    @on_worker
+    def stats(self) -> Stats:
+        return copy.deepcopy(self.loop.stats)
+
+    @contextmanager
+    def running(self, stream: Stream, arrived: float | None = None) -> Iterator[None]:
+        """Submits the stream's jobs, and on any way out aborts those that have not finished."""
+        try:
+            self.submit(stream, dict(stream.jobs), arrived)
+            yield
+        finally:
+            if stream.jobs:
+                self.abort([stream])
+
+    def submit(self, stream: Stream, jobs: Mapping[int, Job], arrived: float | None = None) -> None:
+        """Takes jobs by their places in the stream, which hears of any refusal."""
+        if jobs:
+            self.worker.start(self._submit, stream, jobs, arrived or time.monotonic())
+
+    def abort(self, streams: Iterable[Stream]) -> Future[None]:
+        """Their pages are free once the future is done."""
+        return self.worker.start(
+            self.loop.abort, [job for stream in streams for job in [*stream.jobs.values()]]
+        )
+
+    def import_kv(self, bundle: KVBundle, cache_salt: str | None = None) -> int:
+        """Returns the prompt tokens that are now cached."""
+        bundle.verify()  # on the caller's thread, so that steps go on meanwhile
+        return self.worker.call(self._import_kv, bundle, cache_salt)
+
+    def warm_up(self) -> None:
+        bar_format = "{l_bar}{bar}| {elapsed}"
+        with tqdm(desc="Compiling", total=1.0, bar_format=bar_format, leave=False, disable=None) as bar:
+            for done in self.worker.iterate(self._warm_up()):
+                bar.update(done - bar.n)
+
+    def update_weights(self, source: str | os.PathLike | Mapping[Any, Any]) -> None:
+        tensors = self.worker.call(checked_tensors, source, self.description.config)
+        with refusing_when_full("A copy of the largest tensor"):
+            for _ in self.worker.iterate(self.runner.weights.check(tensors)):
+                pass
+            swap = self.worker.start(self._swap_weights, tensors)
+            try:
+                swap.result()
+            except KeyboardInterrupt as interrupt:
+                if not swap.cancel():  # stopping half way would leave a mixture of two models
+                    swap.result()
+                    interrupt.add_note("The swap had begun, so it was finished: the new weights are serving.")
+                raise
+
+    @on_worker
+    def reset_prefix_cache(self) -> None:
+        self.loop.engine.scheduler.pool.forget()
+
+    @on_worker
+    def restart(self, limits: Limits, overlap: bool = True) -> None:
+        """For checking the contract: schedules within tighter limits, with no loading and no compiling."""
+        self.loop.drain()
+        self.loop.restart(limits)
+        self.loop.engine.overlap = overlap
+
+    @on_worker
+    def sleep(self, release_weights: bool) -> None:
+        self.loop.drain()
+        self.loop.restart()
+        self.runner.release()
+        if release_weights:
+            for weights in self.runner.all_weights:
+                weights.park()
+
+    @on_worker
+    def wake_up(self, pool: bool = True) -> None:
+        with refusing_when_full("The model"):
+            for weights in self.runner.all_weights:
+                weights.restore()
+        if pool and not self.runner.caches:
+            with refusing_when_full("The KV pool"):
+                self.runner.allocate()
+
+    def _load(self, plan: Plan) -> Iterator[None]:
+        """Yields after each tensor."""
+        dummy = self.description.options.load_format == "dummy"
+        with refusing_when_full("The model"):
+            yield from self.runner.model.load(None if dummy else plan.checkpoint.tensors())
+            if plan.draft and self.runner.drafter:
+                try:
+                    yield from self.runner.drafter.load(None if dummy else plan.draft.tensors())
+                except ValueError as error:
+                    raise ValueError(f"For the drafter in speculative_config: {error}") from None
+        self._renew_fingerprint()
+
+    def _swap_weights(self, tensors: Mapping[str, Any]) -> None:
+        self.loop.drain()
+        self.loop.engine.scheduler.pool.forget()
+        self._parts["weights"] = ""  # until the last tensor is in
+        for _ in self.runner.model.load(tensors):
+            pass
+        self._renew_fingerprint()
+
+    def _renew_fingerprint(self) -> None:
+        self._parts["weights"] = self.runner.weights.digest
+        if (model := self.description).spans_hosts:
+            digests = [weights.digest for weights in self.runner.all_weights]  # a drafter's too
+            settings = self.fingerprint, digests, model.layout, model.options.speculative_config
+            check_same("weights, options or software", repr(settings).encode())
+
+    def _check_ready(self) -> None:
+        if not self.runner.caches:
+            raise ValueError("This LLM is asleep. Call wake_up() first.")
+        if not self._parts["weights"]:
+            raise ValueError("The last update_weights failed half way. Call it again with a whole source.")
+
+    def _warm_up(self) -> Iterator[float]:
+        self._check_ready()
+        for done in self.runner.warm_up():
+            yield done
+            self._check_ready()  # another thread may have put us to sleep
+
+    def _submit(self, stream: Stream, jobs: Mapping[int, Job], arrived: float) -> None:
+        try:
+            self._check_ready()
+            self._stamp(list(jobs.values()))
+        except Exception as error:
+            stream.fail(error)
+        else:
+            self.loop.add(stream, jobs, arrived)
+
+    def _stamp(self, jobs: list[Job]) -> None:
+        """Gives each job its number, its seeds and the fingerprint."""
+        base_seed, parts = self.description.options.seed, self.fingerprint_parts
+        if self.description.spans_hosts:
+            asked = [
+                (j.samples[0].token_ids, j.asked.max_length, j.asked.params, j.asked.cache_salt) for j in jobs
+            ]
+            check_same("requests or seeds", repr((asked, base_seed, self._submitted)).encode())
+        fingerprint = fingerprint_of(parts)
+        for job in jobs:
+            job.number, job.fingerprint = self._submitted, fingerprint
+            self._submitted += 1
+            seed = job.asked.params.seed
+            seed = derive_seed(base_seed, job.number) if seed is None else seed
+            for index, sample in enumerate(job.samples):
+                sample.seed = seed + index
+            if isinstance(job, Export):
+                job.fingerprint_parts = _as_stored(parts)
+
+    def _import_kv(self, bundle: KVBundle, cache_salt: str | None) -> int:
+        """This is one call, so no step, sleep or update comes between the checks and the copy."""
+        self._check_ready()
+        if self.description.spans_hosts:
+            check_same("KV to import", repr((bundle.digest, cache_salt)).encode())
+        check_fingerprint(bundle, self.fingerprint, _as_stored(self.fingerprint_parts))
+        with refusing_when_full("A slice of the KV"):
+            return import_bundle(bundle, cache_salt, self.loop.engine.scheduler, self.runner.kv_pages())
+
+
+def _as_stored(parts: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a fingerprint's parts, as a bundle holds them."""
+    return json.loads(json.dumps(parts))

@@ -1,0 +1,83 @@
+"""Checks the options against a checkpoint and the machine, and builds a runner that has no weights yet."""
+
+import logging
+import os
+from typing import Any, NamedTuple
+
+from jaxinfer.checkpoint import Checkpoint, find_tokenizer, open_checkpoint
+from jaxinfer.checkpoint.drafters import DraftCheckpoint, open_drafter
+from jaxinfer.engine.speculation import Speculation
+from jaxinfer.engine.stats import Stats
+from jaxinfer.instance.description import ModelDescription
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.assembly import assemble
+from jaxinfer.runtime.fingerprint import fingerprint_parts
+from jaxinfer.runtime.runner import Runner
+from jaxinfer.sampling_params import sampling_defaults
+from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("jaxinfer")
+
+
+class Plan(NamedTuple):
+    description: ModelDescription
+    checkpoint: Checkpoint
+    draft: DraftCheckpoint | None
+    runner: Runner
+    speculation: Speculation | None
+    stats: Stats
+    fingerprint_parts: dict[str, Any]  # all but the weights' digest
+
+
+def make_plan(model: str | os.PathLike, options: EngineOptions) -> Plan:
+    checkpoint, stats = open_checkpoint(model, options.revision), Stats()
+    config = _quantized(checkpoint.config, options.quantization)
+    defaults = sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
+    spec = options.speculative_config
+    draft = open_drafter(spec, checkpoint, dummy=options.load_format == "dummy") if spec else None
+    runner, layout, mesh, speculation = assemble(options, config, checkpoint.stored_dtype, draft, stats)
+
+    tokenizer = _load_tokenizer(model, options)
+    eos_ids = {*checkpoint.eos_token_ids, tokenizer.eos_token_id if tokenizer else None}
+    eos = frozenset(token for token in eos_ids if token is not None and 0 <= token < config.vocab_size)
+    drafts = speculation.drafts if speculation else 0
+    description = ModelDescription(
+        options, config, layout, tokenizer, eos, defaults, drafts, mesh.is_multi_process
+    )
+    parts = fingerprint_parts(
+        weights="",
+        config=config,
+        tokenizer=tokenizer.digest if tokenizer else None,
+        generation={"defaults": defaults, "eos": sorted(eos)},
+        dtype=runner.model.build.dtype.name,
+        backend=runner.model.build.backend.name,
+        device=mesh.local_devices[0],
+        logprobs_mode=options.logprobs_mode,
+    )
+    return Plan(description, checkpoint, draft, runner, speculation, stats, parts)
+
+
+def _load_tokenizer(model: str | os.PathLike, options: EngineOptions) -> Tokenizer | None:
+    if options.skip_tokenizer_init:
+        return None
+    revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
+    if folder := find_tokenizer(options.tokenizer or model, revision):
+        return Tokenizer(folder)
+    if options.tokenizer:
+        raise ValueError(f"{options.tokenizer} has no tokenizer files. Name one that has a tokenizer.json.")
+    logger.warning(f"{model} has no tokenizer, so prompts must be token ids, and outputs have no text.")
+    return None
+
+
+def _quantized(config: ModelConfig, kind: str | None) -> ModelConfig:
+    """An option that only names what the checkpoint already is changes nothing."""
+    stored = sorted({scheme.dtype for scheme in config.schemes().values()})
+    if kind is None or (stored and kind == "compressed-tensors") or stored == [kind]:
+        return config
+    if stored or kind == "compressed-tensors":
+        raise ValueError(
+            f"quantization={kind!r} does not describe this checkpoint, which is "
+            f"{' and '.join(stored) or 'unquantised'}. Leave quantization unset."
+        )
+    return config.quantized(kind)

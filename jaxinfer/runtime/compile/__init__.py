@@ -1,0 +1,1 @@
+"""Compiling programs, and keeping them on disk."""

@@ -1,0 +1,16 @@
+"""All that a step reads and replaces on the devices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxinfer.runtime.compile.programs import RunProgram
+from jaxinfer.runtime.decoder import Memory
+from jaxinfer.runtime.seats import Seats
+
+
+@dataclass
+class Workspace:
+    run: RunProgram  # a rehearsal's only compiles, and then the other fields hold shapes
+    seats: Seats
+    memory: Memory
+    draft_memory: Any

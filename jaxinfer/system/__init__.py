@@ -1,0 +1,1 @@
+"""What the rest needs of the operating system: threads, files and a command's exit."""
