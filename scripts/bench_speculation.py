@@ -188,7 +188,7 @@ class Bench:
         self._restart(step_rows=span)
         closed_loop(self._llm, [prefix], [1])
         timelines = closed_loop(self._llm, [prefix + self._prompt(half) for _ in range(count)], [50] * count)
-        return {f"{self._args.long} tokens, half cached, spans of {chunk}": latencies(timelines)}
+        return {f"{self._args.long} tokens, half cached, spans of {span}": latencies(timelines)}
 
 
 def parse_args() -> argparse.Namespace:
