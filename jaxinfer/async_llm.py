@@ -4,13 +4,14 @@ import asyncio
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from jaxinfer.inputs import PromptType, parse_prompt
 from jaxinfer.instance.async_streams import AsyncStream, AsyncStreams, EngineDeadError
-from jaxinfer.llm import LLM, instance_of
+from jaxinfer.instance.salts import split_salt
+from jaxinfer.llm import LLM, Weights, instance_of
 from jaxinfer.options.engine import check_other_options
 from jaxinfer.options.values import as_text, is_collection, refusal
 from jaxinfer.outputs import RequestOutput
@@ -22,6 +23,10 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike, **options: Any) -> None:
         self._start(LLM(model, **options))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        return cls(**vars(engine_args))
 
     @classmethod
     def from_llm(cls, llm: LLM) -> Self:
@@ -46,7 +51,7 @@ class AsyncLLM:
 
     @property
     def llm(self) -> LLM:
-        """The same engine's blocking API: `warm_up`, `fingerprint`, `stats`, `update_weights` and so on."""
+        """The same engine's blocking API: `warm_up`, `fingerprint`, `stats`, `score` and so on."""
         return self._open_parts()[0]
 
     @property
@@ -71,9 +76,9 @@ class AsyncLLM:
             raise ValueError(f"The request_id {name!r} is still running. Give each request its own.")
 
         def prepare() -> AsyncStream:
-            parsed, salt = _parse_salted(prompt)
-            jobs = list(streams.instance.intake.generations([parsed], params, cache_salt=salt))
-            return AsyncStream(streams, jobs, name, loop)
+            unsalted, salt = split_salt(prompt)
+            job = streams.instance.intake.generation(parse_prompt("The prompt", unsalted), params, salt)
+            return AsyncStream(streams, [job], name, loop)
 
         submitted = self._requests[name] = loop.create_future()
         try:
@@ -96,6 +101,22 @@ class AsyncLLM:
         if self._parts:
             await asyncio.shield(asyncio.wrap_future(self._streams.abort(filter(None, streams))))
 
+    async def update_weights(self, source: Weights, partial: bool = False) -> None:
+        """As in `LLM`, like the three below: running requests finish first, and the event loop goes on."""
+        await asyncio.to_thread(self.llm.update_weights, source, partial)
+
+    async def sleep(self, level: int = 1, *, keep_weights: bool = False) -> None:
+        await asyncio.to_thread(self.llm.sleep, level, keep_weights=keep_weights)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        await asyncio.to_thread(self.llm.wake_up, tags)
+
+    async def reset_prefix_cache(self) -> bool:
+        return await asyncio.to_thread(self.llm.reset_prefix_cache)
+
+    async def is_sleeping(self) -> bool:
+        return self.llm.is_sleeping()
+
     async def check_health(self) -> None:
         """Raises a RuntimeError once the engine is dead or shut down."""
         self._streams.check_alive()
@@ -106,10 +127,3 @@ class AsyncLLM:
             streams, self._parts = self._streams, None
             streams.abort().result()
             self._tokenizing.shutdown(wait=False)
-
-
-def _parse_salted(prompt: Any) -> tuple[str | list[int], str | None]:
-    if not isinstance(prompt, Mapping) or prompt.get("cache_salt") is None:
-        return parse_prompt("The prompt", prompt), None
-    rest = {**prompt, "cache_salt": None}
-    return parse_prompt("The prompt", rest), as_text("cache_salt", prompt["cache_salt"])

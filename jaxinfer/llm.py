@@ -3,7 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -11,15 +12,17 @@ from jaxinfer.engine.stats import Stats
 from jaxinfer.inputs import PromptType, parse_prompts
 from jaxinfer.instance.instance import Instance
 from jaxinfer.instance.jobs import Job
+from jaxinfer.instance.salts import parse_salted_prompts
 from jaxinfer.instance.stream import BlockingStream
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.options.engine import EngineOptions, check_other_options
-from jaxinfer.options.values import as_int, is_collection, refusal
+from jaxinfer.options.values import as_bool, as_int, is_collection, refusal
 from jaxinfer.outputs import RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Weights = str | os.PathLike | Mapping[Any, Any] | Iterable[tuple[str, Any]]
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -34,10 +37,19 @@ class LLM:
         self._instance = Instance(model, EngineOptions.parse(options))
         self._model, self._intake = self._instance.description, self._instance.intake
 
+    @classmethod
+    def from_engine_args(cls, engine_args: Any) -> Self:
+        return cls(**vars(engine_args))
+
     @property
     def fingerprint(self) -> str:
         """Under one fingerprint, a request's output depends on that request alone."""
         return self._instance.worker.call(lambda: self._instance.fingerprint)  # after any update under way
+
+    @property
+    def fingerprint_parts(self) -> dict[str, Any]:
+        """What the fingerprint is a hash of, as plain JSON values."""
+        return self._instance.worker.call(self._instance.stored_parts)
 
     @property
     def stats(self) -> Stats:
@@ -57,8 +69,9 @@ class LLM:
         check_other_options(vllm_options, "prompts", "sampling_params", "prompt_token_ids", "use_tqdm")
         if (prompts is None) == (prompt_token_ids is None):
             raise ValueError("Give either prompts or prompt_token_ids, and not both.")
-        parsed = parse_prompts(prompt_token_ids if prompts is None else prompts)
-        jobs = _for_each(self._intake.generation, parsed, self._params(sampling_params, len(parsed)))
+        given = prompt_token_ids if prompts is None else prompts
+        parsed, salts = parse_salted_prompts(given)
+        jobs = _for_each(self._intake.generation, parsed, self._params(sampling_params, len(parsed)), salts)
         _warn_of_repeated_seeds(jobs)
         return self._run(jobs, use_tqdm)
 
@@ -137,15 +150,21 @@ class LLM:
         """Compile every program now, so that no later request has to."""
         self._instance.warm_up()
 
-    def update_weights(self, source: str | os.PathLike | Mapping[Any, Any]) -> None:
-        """Copy in the weights of a checkpoint, or of a mapping from Hugging Face names to arrays."""
-        self._instance.update_weights(source)
+    def update_weights(self, source: Weights, partial: bool = False) -> None:
+        """Copy in a checkpoint's weights, or arrays by their Hugging Face names: all, unless `partial`."""
+        self._instance.update_weights(source, as_bool("partial", partial))
 
-    def sleep(self, level: int = 1) -> None:
-        """Release the KV pool. At level 2, also move the weights to host memory."""
+    def sleep(self, level: int = 1, *, keep_weights: bool = False) -> None:
+        """Release the KV pool and, unless `keep_weights`, move the weights to host memory."""
         if as_int("level", level) not in (1, 2):
-            raise refusal("level", "1 (the KV pool) or 2 (the weights too)", level)
-        self._instance.sleep(release_weights=level == 2)
+            raise refusal("level", "1 or 2", level)
+        if as_bool("keep_weights", keep_weights) and level == 2:
+            raise ValueError("Level 2 takes the weights off the device. Use level 1 with keep_weights=True.")
+        self._instance.sleep(keep_weights)
+
+    def is_sleeping(self) -> bool:
+        """Whether the KV pool has yet to be woken."""
+        return self._instance.is_sleeping()
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Undo `sleep`. With `tags=["weights"]`, the KV pool waits for a second call."""
@@ -179,12 +198,12 @@ class LLM:
         return given
 
     def _run(self, jobs: Sequence[Job], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
-        stream = BlockingStream(jobs)
-        with self._instance.running(stream):
-            finished: Iterable[tuple[int, Any]] = stream
+        finished: Any = BlockingStream(jobs)
+        with self._instance.running(finished), ExitStack() as stack:
             if use_tqdm:
                 bar = use_tqdm if callable(use_tqdm) else tqdm
-                finished = bar(stream, total=len(jobs), desc="Processed prompts")
+                finished = bar(finished, total=len(jobs), desc="Processed prompts")
+                stack.enter_context(self._instance.showing_progress(finished))
             outputs = dict(iter(finished))
         return [outputs[place] for place in range(len(jobs))]
 

@@ -45,7 +45,10 @@ def with_shared_input_scales(config: ModelConfig, tensors: Mapping[str, Any]) ->
     for index, layer in enumerate(config.layers):
         for group in LINEAR_GROUPS:
             scheme, modules = getattr(layer, group), linear_modules(index, group)
-            if scheme and scheme.static:
+            given = [f"{module}.input_scale" in tensors for module in modules]
+            if scheme and scheme.static and any(given):
+                if not all(given):
+                    raise ValueError(f"{', '.join(modules)} share an input_scale. Update theirs in one call.")
                 covering = _covering_range(tensors, modules, scheme.symmetric)
                 shared |= {f"{name}.{part}": value for name in modules for part, value in covering.items()}
     return ChainMap(shared, tensors)  # type: ignore[arg-type]  # nothing writes to it

@@ -47,10 +47,14 @@ class LazyTensors(Mapping[str, np.ndarray]):
         return len(self.stored)
 
 
-def select_tensors(config: ModelConfig, stored: Mapping[str, StoredTensor], source: str) -> LazyTensors:
-    """Exactly the tensors of `config.tensor_shapes()`, in those shapes, once all have been checked."""
+def select_tensors(
+    config: ModelConfig, stored: Mapping[str, StoredTensor], source: str, partial: bool = False
+) -> LazyTensors:
+    """The tensors of `config.tensor_shapes()`, checked and in those shapes. Unless `partial`, all of them."""
     shapes, schemes = config.tensor_shapes(), config.schemes()
     names, faults = _match(config, {name: tensor.shape for name, tensor in stored.items()})
+    if partial:
+        del faults["missing"]
     for name, found in names.items():
         if stored[found].dtype not in (dtypes := _dtypes(name, schemes)):
             faults.setdefault(f"not {'/'.join(dtypes)}", []).append(f"{found} is {stored[found].dtype}")

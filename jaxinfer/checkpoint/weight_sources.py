@@ -1,9 +1,9 @@
 """What `update_weights` takes, with its names, shapes and types checked."""
 
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,25 +16,53 @@ from jaxinfer.checkpoint.tensors import StoredTensor, select_tensors
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options.values import refusal
 
-_MAPPING = "the mapping given to update_weights"
+_SOURCES = "a checkpoint or a mapping from names to arrays, or an iterable of (name, array) pairs"
 
 
-def checked_tensors(source: Any, config: ModelConfig) -> Mapping[str, Any]:
+def is_streamed(source: Any) -> bool:
+    return isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
+
+
+def checked_tensors(source: Any, config: ModelConfig, partial: bool) -> Mapping[str, Any]:
+    """Those of a checkpoint or a mapping."""
     if isinstance(source, str | os.PathLike):
         return _from_checkpoint(source, config)
     if not isinstance(source, Mapping):
-        raise refusal("The source of weights", "a checkpoint or a mapping from names to arrays", source)
-    given = {name: _as_array(name, value) for name, value in _flatten(source)}
-    if not config.schemes():
+        raise refusal("The source of weights", _SOURCES, source)
+    return _from_mapping(source, config, partial, "the mapping given to update_weights")
+
+
+def checked_one_by_one(pairs: Iterable[Any], config: ModelConfig) -> Iterator[Mapping[str, Any]]:
+    """A mapping for each pair. Layers share the few numbers that scale their inputs, so those come last."""
+    ranges, where = {}, "the iterable given to update_weights"
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise refusal("The source of weights", _SOURCES, pair)
+        if pair[0].endswith((".input_scale", ".input_zero_point")):
+            ranges[pair[0]] = np.array(_as_array(*pair))
+        else:
+            yield _from_mapping({pair[0]: pair[1]}, config, True, where)
+        del pair  # before the next is made
+    yield _from_mapping(ranges, config, True, where)
+
+
+def _from_mapping(
+    source: Mapping[Any, Any], config: ModelConfig, partial: bool, where: str
+) -> Mapping[str, Any]:
+    given, schemes = {name: _as_array(name, value) for name, value in _flatten(source)}, config.schemes()
+    if not schemes:
         # In a model without scales, an 8-bit float is a number like any other.
         given = {name: x.astype(jnp.bfloat16) if _is_short_float(x) else x for name, x in given.items()}
-    elif not any(name.endswith(".weight_scale") for name in given):
-        config = _before_quantizing(config, _MAPPING)
+    elif not any(name.endswith(".weight_scale") for name in given) and any(
+        x.dtype.itemsize > 1 and {module := name.removesuffix(".weight"), f"model.{module}"} & schemes.keys()
+        for name, x in given.items()
+    ):
+        config = _before_quantizing(config, where)
     stored = {
-        name: StoredTensor(x.shape, x.dtype.name, partial(given.__getitem__, name))
+        name: StoredTensor(x.shape, x.dtype.name, functools.partial(given.__getitem__, name))
         for name, x in given.items()
     }
-    return select_tensors(config, stored, _MAPPING)
+    return select_tensors(config, stored, where, partial)
 
 
 def _before_quantizing(config: ModelConfig, source: object) -> ModelConfig:

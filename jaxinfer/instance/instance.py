@@ -7,14 +7,13 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tqdm import tqdm
-
-from jaxinfer.checkpoint.weight_sources import checked_tensors
+from jaxinfer.checkpoint.weight_sources import checked_one_by_one, checked_tensors, is_streamed
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.stats import Stats
+from jaxinfer.instance.bars import showing_speed
 from jaxinfer.instance.intake import Intake
 from jaxinfer.instance.jobs import Job, derive_seed
 from jaxinfer.instance.kv_transfer import Export, check_fingerprint, import_bundle
@@ -27,6 +26,7 @@ from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.device import refusing_when_full
 from jaxinfer.runtime.fingerprint import fingerprint_of
 from jaxinfer.runtime.hosts import check_same
+from jaxinfer.system.progress import waiting
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,17 +47,19 @@ class Instance:
 
     def __init__(self, model: str | os.PathLike, options: EngineOptions) -> None:
         self.worker = Worker()
-        plan = self.worker.call(make_plan, model, options)
+        with waiting(f"Opening {model}"):
+            plan = self.worker.call(make_plan, model, options)
         self.description, self.runner, self._parts = plan.description, plan.runner, plan.fingerprint_parts
         self.intake = Intake(self.description)
         self.loop = Loop(
             self.worker, self.runner, self.description.layout.limits, plan.stats, plan.speculation
         )
         self._submitted = 0
-        loading, total = self.worker.iterate(self._load(plan)), len(self.description.config.tensor_shapes())
-        for _ in tqdm(loading, "Loading", total, leave=False, unit="tensor", disable=None):
-            pass
-        self.wake_up()
+        loaded, total = 0, len(self.description.config.tensor_shapes())
+        with waiting(lambda: f"Loading tensor {min(loaded + 1, total)} of {total}"):
+            for _ in self.worker.iterate(self._load(plan)):
+                loaded += 1
+            self.wake_up()
 
     @property
     def fingerprint_parts(self) -> dict[str, Any]:
@@ -65,11 +67,14 @@ class Instance:
         tokenizer = self.description.tokenizer
         return self._parts | {"tokenizer": tokenizer.digest if tokenizer else None}
 
+    def stored_parts(self) -> dict[str, Any]:
+        """A copy of the fingerprint's parts, as files hold them."""
+        return json.loads(json.dumps(self.fingerprint_parts))
+
     @property
     def fingerprint(self) -> str:
         """Empty while the weights are incomplete."""
-        parts = self.fingerprint_parts
-        return fingerprint_of(parts) if parts["weights"] else ""
+        return "" if self.runner.weights.missing else fingerprint_of(self.fingerprint_parts)
 
     @on_worker
     def stats(self) -> Stats:
@@ -101,18 +106,26 @@ class Instance:
         bundle.verify()  # on the caller's thread, so that steps go on meanwhile
         return self.worker.call(self._import_kv, bundle, cache_salt)
 
-    def warm_up(self) -> None:
-        bar_format = "{l_bar}{bar}| {elapsed}"
-        with tqdm(desc="Compiling", total=1.0, bar_format=bar_format, leave=False, disable=None) as bar:
-            for done in self.worker.iterate(self._warm_up()):
-                bar.update(done - bar.n)
+    def showing_progress(self, bar: Any) -> AbstractContextManager[None]:
+        return showing_speed(bar, self.loop.stats, self.runner.compiling)
 
-    def update_weights(self, source: str | os.PathLike | Mapping[Any, Any]) -> None:
-        tensors = self.worker.call(checked_tensors, source, self.description.config)
+    def warm_up(self) -> None:
+        done = 0.0
+        with waiting(lambda: self.runner.compiling() or f"Warming up, {done:.0%} done"):
+            for done in self.worker.iterate(self._warm_up()):  # noqa: B007 (the line above reads it)
+                pass
+
+    def update_weights(self, source: Any, partial: bool = False) -> None:
+        config = self.description.config
         with refusing_when_full("A copy of the largest tensor"):
+            if is_streamed(source):  # it can be read only once, so each tensor is checked as it goes in
+                return self.worker.feed(
+                    lambda pairs: self._swap(checked_one_by_one(pairs, config), partial), source
+                )
+            tensors = self.worker.call(checked_tensors, source, config, partial)
             for _ in self.worker.iterate(self.runner.weights.check(tensors)):
                 pass
-            swap = self.worker.start(self._swap_weights, tensors)
+            swap = self.worker.start(self._swap, [tensors], partial)
             try:
                 swap.result()
             except KeyboardInterrupt as interrupt:
@@ -133,20 +146,23 @@ class Instance:
         self.loop.engine.overlap = overlap
 
     @on_worker
-    def sleep(self, release_weights: bool) -> None:
+    def sleep(self, keep_weights: bool = False) -> None:
         self.loop.drain()
         self.loop.restart()
         self.runner.release()
-        if release_weights:
+        if not keep_weights:
             for weights in self.runner.all_weights:
                 weights.park()
+
+    def is_sleeping(self) -> bool:
+        return not self.runner.caches
 
     @on_worker
     def wake_up(self, pool: bool = True) -> None:
         with refusing_when_full("The model"):
             for weights in self.runner.all_weights:
                 weights.restore()
-        if pool and not self.runner.caches:
+        if pool and self.is_sleeping():
             with refusing_when_full("The KV pool"):
                 self.runner.allocate()
 
@@ -162,12 +178,15 @@ class Instance:
                     raise ValueError(f"For the drafter in speculative_config: {error}") from None
         self._renew_fingerprint()
 
-    def _swap_weights(self, tensors: Mapping[str, Any]) -> None:
+    def _swap(self, parts: Iterable[Mapping[str, Any]], partial: bool) -> None:
+        """This is one call, so no request sees half of it."""
         self.loop.drain()
         self.loop.engine.scheduler.pool.forget()
-        self._parts["weights"] = ""  # until the last tensor is in
-        for _ in self.runner.model.load(tensors):
-            pass
+        with self.runner.weights.updating(whole=not partial):
+            for tensors in parts:
+                for _ in self.runner.model.load(tensors):
+                    pass
+                del tensors  # before the next is made
         self._renew_fingerprint()
 
     def _renew_fingerprint(self) -> None:
@@ -178,10 +197,13 @@ class Instance:
             check_same("weights, options or software", repr(settings).encode())
 
     def _check_ready(self) -> None:
-        if not self.runner.caches:
+        if self.is_sleeping():
             raise ValueError("This LLM is asleep. Call wake_up() first.")
-        if not self._parts["weights"]:
-            raise ValueError("The last update_weights failed half way. Call it again with a whole source.")
+        if missing := self.runner.weights.missing:
+            raise ValueError(
+                f"An update_weights failed half way. Give every tensor again: {len(missing)} are left, "
+                f"such as {min(missing)}."
+            )
 
     def _warm_up(self) -> Iterator[float]:
         self._check_ready()
@@ -200,13 +222,12 @@ class Instance:
 
     def _stamp(self, jobs: list[Job]) -> None:
         """Gives each job its number, its seeds and the fingerprint."""
-        base_seed, parts = self.description.options.seed, self.fingerprint_parts
+        base_seed, fingerprint = self.description.options.seed, self.fingerprint
         if self.description.spans_hosts:
             asked = [
                 (j.samples[0].token_ids, j.asked.max_length, j.asked.params, j.asked.cache_salt) for j in jobs
             ]
             check_same("requests or seeds", repr((asked, base_seed, self._submitted)).encode())
-        fingerprint = fingerprint_of(parts)
         for job in jobs:
             job.number, job.fingerprint = self._submitted, fingerprint
             self._submitted += 1
@@ -215,18 +236,13 @@ class Instance:
             for index, sample in enumerate(job.samples):
                 sample.seed = seed + index
             if isinstance(job, Export):
-                job.fingerprint_parts = _as_stored(parts)
+                job.fingerprint_parts = self.stored_parts()
 
     def _import_kv(self, bundle: KVBundle, cache_salt: str | None) -> int:
         """This is one call, so no step, sleep or update comes between the checks and the copy."""
         self._check_ready()
         if self.description.spans_hosts:
             check_same("KV to import", repr((bundle.digest, cache_salt)).encode())
-        check_fingerprint(bundle, self.fingerprint, _as_stored(self.fingerprint_parts))
+        check_fingerprint(bundle, self.fingerprint, self.stored_parts())
         with refusing_when_full("A slice of the KV"):
             return import_bundle(bundle, cache_salt, self.loop.engine.scheduler, self.runner.kv_pages())
-
-
-def _as_stored(parts: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a fingerprint's parts, as a bundle holds them."""
-    return json.loads(json.dumps(parts))

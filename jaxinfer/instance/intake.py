@@ -28,8 +28,17 @@ class Intake:
     def __init__(self, model: ModelDescription) -> None:
         self._model, self._layout, self._vocab_size = model, model.layout, model.config.vocab_size
 
-    def generation(self, prompt: Prompt, params: SamplingParams, *, add_special_tokens: bool = True) -> Job:
-        return next(self.generations([prompt], params, add_special_tokens=add_special_tokens))
+    def generation(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        *,
+        add_special_tokens: bool = True,
+    ) -> Job:
+        return next(
+            self.generations([prompt], params, add_special_tokens=add_special_tokens, cache_salt=cache_salt)
+        )
 
     def generations(
         self,

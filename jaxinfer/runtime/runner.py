@@ -38,7 +38,7 @@ class Runner:
     ) -> None:
         self._programs, self.model, self.drafter = programs, model, drafter
         self._sampler, self._layout, self._stats = sampler, layout, stats
-        self.prefixes = prefixes
+        self.prefixes, self.compiling = prefixes, programs.compiling
         self._vocab_size = model.config.vocab_size
         self._table_widths = table_widths(layout, self._vocab_size)
         self.weights = model.weights

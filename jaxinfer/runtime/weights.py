@@ -4,6 +4,7 @@ import hashlib
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.checkpoint.quantize import quantize_weight
+from jaxinfer.checkpoint.tensors import refuse_faults
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.parts import WeightType
 from jaxinfer.runtime.compile.programs import Programs
@@ -84,6 +86,8 @@ class Weights:
         self.arrays: dict[str, jax.Array] = {}
         self._parked: dict[str, tuple[Shape, jax.sharding.Sharding, dict[jax.Device, np.ndarray]]] = {}
         self._checksums: dict[str, bytes] = {}
+        self._given: set[str] | None = None  # by the update under way
+        self.missing: set[str] = set()  # after a failed update, those that have not been given again
 
     @property
     def digest(self) -> str:
@@ -105,6 +109,25 @@ class Weights:
                 self._put(name, self._make_dummy(name))
             yield
 
+    @contextmanager
+    def updating(self, whole: bool) -> Iterator[None]:
+        """Around the loads of one update. If it fails after the first, no tensor can be trusted."""
+        given: set[str] = set()
+        self._given = given
+        try:
+            yield
+            if whole:
+                left_out = [name for name in self._shapes if name not in given]
+                refuse_faults({"missing": left_out}, "an update without partial=True")
+            self.missing -= given
+        except BaseException as error:
+            if given:
+                self.missing = set(self._shapes)
+                error.add_note("Requests are refused until update_weights has been given every tensor again.")
+            raise
+        finally:
+            self._given = None
+
     def check(self, tensors: Mapping[str, Any]) -> Iterator[None]:
         """Refuses what `load` would, and keeps nothing: the device may have no room for two models."""
         for name in self._shapes:
@@ -122,6 +145,16 @@ class Weights:
 
     def _put(self, name: str, source: Any) -> None:
         arrays, checksums = self._placed(name, source)
+        if self._given is not None:
+            if (
+                name in self._given
+                and not name.endswith(_DERIVED)
+                and checksums[name] != self._checksums[name]
+            ):
+                raise ValueError(
+                    f"{name}, or a head tied to it, came twice with different values. Give it once."
+                )
+            self._given |= checksums.keys()
         self._checksums |= checksums
         for placed, array in arrays.items():
             self.arrays[placed] = array

@@ -5,9 +5,10 @@ as in `ThreadPoolExecutor.submit` and `Future.result`. A queue and a plain lock 
 """
 
 import atexit
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -40,6 +41,7 @@ class CallThread:
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue = SimpleQueue()
+        self._feeder: int | None = None  # the thread that is inside `feed`
         weakref.finalize(self, self._calls.put, None)
         thread = threading.Thread(target=_serve, args=(self._calls,), name=name, daemon=True)
         try:
@@ -53,12 +55,50 @@ class CallThread:
     def start(self, function: Callable[..., T], *args: Any) -> Future[T]:
         if _exiting.is_set():
             raise RuntimeError("Python is exiting, so jaxinfer takes no more work.")
+        if self._feeder == threading.get_ident():
+            raise RuntimeError(
+                "An iterable cannot use the LLM that is reading it. Make that call beforehand."
+            )
         outcome: Future[T] = _Outcome()
         self._calls.put((outcome, function, args))
         return outcome
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return self.start(function, *args).result()
+
+    def feed(self, consume: Callable[[Iterator[Any]], T], items: Iterable[Any]) -> T:
+        """Runs `consume` as one call, on items that the caller's thread makes, each when it is wanted."""
+        wanted: SimpleQueue[bool] = SimpleQueue()
+        made: SimpleQueue[list | None] = SimpleQueue()  # an item, none at the end, or None after a failure
+
+        def received() -> Iterator[Any]:
+            while True:
+                wanted.put(True)
+                if (box := made.get()) is None:
+                    raise InterruptedError
+                if not box:
+                    return
+                yield box.pop()
+
+        def run() -> T:
+            try:
+                return consume(received())
+            finally:
+                wanted.put(False)
+
+        source = iter(items)
+        try:
+            outcome = self.start(run)
+            while wanted.get():
+                self._feeder = threading.get_ident()
+                box = list(itertools.islice(source, 1))
+                self._feeder = None
+                made.put(box)
+        except BaseException:
+            self._feeder = None
+            made.put(None)
+            raise
+        return outcome.result()
 
 
 def _serve(calls: SimpleQueue) -> None:

@@ -73,6 +73,10 @@ class CompileCache:
             )
         )
 
+    @property
+    def keeps_programs(self) -> bool:
+        return self._writable and self._folder is not None
+
     def _path(self, description: str) -> Path | None:
         name = hashlib.sha256((self._context + description).encode()).hexdigest()
         return self._folder and self._folder / name

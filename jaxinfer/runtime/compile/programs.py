@@ -1,7 +1,6 @@
 """Compiled programs by name. Everything that an engine runs on its devices goes through here."""
 
 import os
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -13,7 +12,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from tqdm import tqdm
 
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.compile.cache import CompileCache
@@ -21,13 +19,6 @@ from pallas_kernels.options import compiler_options
 
 Key = tuple[Hashable, ...]
 WHOLE = P()  # every device has all of it
-
-
-class _Bar(tqdm):
-    """With a lock of its own: Ctrl-C in a caller's bar can leave tqdm's held, and we would wait for ever."""
-
-
-_Bar.set_lock(threading.RLock())
 
 
 class RunProgram(Protocol):
@@ -74,6 +65,7 @@ class Programs:
         self._cache = CompileCache(mesh)
         self._compiled: dict[Key, jax.stages.Compiled] = {}
         self._pending: dict[Key, tuple[Future[jax.stages.Compiled], Any]] = {}
+        self._begun: list[Key] = []  # since the last time that nothing was pending
         self._compilers = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxinfer-compile")
         put = partial(_put, sharding=self.sharding())
         self._upload = lru_cache(32)(lambda data: put(np.frombuffer(data, np.int32)))
@@ -117,9 +109,7 @@ class Programs:
         if (compiled := self._compiled.get(key)) is None:
             self.prepare(key, function, *args, donate=donate, out=out, early_start=early_start)
             if key in self._pending:
-                bar = {"desc": f"Compiling {key[0]}", "bar_format": "{desc}", "leave": False}
-                for _ in _Bar([key], disable=None, **bar):
-                    self._collect(key)
+                self._collect(key)
             compiled = self._compiled[key]
         results = compiled(*args)
         return jax.block_until_ready(results) if self._one_at_a_time else results
@@ -143,6 +133,9 @@ class Programs:
             description = repr((self._context, key, [(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]))
             self._stats.compilations += 1
             if (loaded := self._cache.load(description)) is None:
+                if not self._pending:
+                    self._begun = []
+                self._begun.append(key)
                 if self.mesh.size > 1:
                     function = on_each_device(function, self.mesh, shapes, out)
                 shardings = jax.tree.map(self.sharding, out)
@@ -155,6 +148,13 @@ class Programs:
             self._stats.compile_cache_hits += 1
             self._compiled[key] = loaded
         return self._compiled[key].out_info
+
+    def compiling(self) -> str:
+        """What a user who waits should be told, or nothing. Any thread may ask."""
+        pending, begun = dict(self._pending), list(self._begun)
+        ended = sum(pending[key][0].done() if key in pending else key in self._compiled for key in begun)
+        once = ", first run only" if self._cache.keeps_programs else ""
+        return f"Compiling {ended + 1} of {len(begun)}{once}" if ended < len(begun) else ""
 
     def finish_compiling(self) -> Iterator[None]:
         while self._pending:
