@@ -7,6 +7,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,7 @@ from jaxinfer.options.flags import Parser, add_engine_flags, engine_options, fla
 from jaxinfer.options.values import as_text
 from jaxinfer.sampling_params import RequestOutputKind, SamplingParams
 from jaxinfer.system.command import run_command
+from jaxinfer.system.progress import waiting
 
 if TYPE_CHECKING:
     from jaxinfer.instance.instance import Instance
@@ -94,69 +96,90 @@ def make_parser() -> Parser:
     parser.add_argument("--output", type=Path, metavar="FILE", help="where the records of --input go")
     parser.add_argument("--resume", action="store_true", help="finish an output that an earlier run began")
     parser.add_argument("--input-format", choices=FORMATS, help="(default: by the file's name and start)")
-    group = parser.add_argument_group("sampling", "Defaults are the checkpoint's, then vLLM's.")
-    for name, destination in _DESTINATIONS.items():
-        kind, description = _SAMPLING_FLAGS[name]
-        group.add_argument(flag_name(destination), default=argparse.SUPPRESS, help=description, **kind)
+    add_sampling_flags(parser)
     add_engine_flags(parser)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+def add_sampling_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("sampling", "Defaults are the checkpoint's, then vLLM's.")
+    for name, destination in _DESTINATIONS.items():
+        kind, description = _SAMPLING_FLAGS[name]
+        group.add_argument(flag_name(destination), default=argparse.SUPPRESS, help=description, **kind)
+
+
+def settings_from(args: argparse.Namespace, chat: bool) -> Settings:
+    """Refuses bad flags, before anything slow."""
     options = EngineOptions.parse(engine_options(args))
     sampling = {name: getattr(args, flag) for name, flag in _DESTINATIONS.items() if flag in args}
-    params = SamplingParams(**{"max_tokens": None} | sampling)
-    settings = Settings(sampling, args.chat, options.seed)
+    SamplingParams(**{"max_tokens": None} | sampling)
+    return Settings(sampling, chat, options.seed)
 
-    def load() -> Instance:
-        from jaxinfer.instance.instance import Instance  # imports JAX, which takes seconds
 
-        return Instance(args.model, options)
+def load(args: argparse.Namespace, **defaults: Any) -> Instance:
+    with waiting("Importing JAX"):
+        from jaxinfer.instance.instance import Instance
 
+    return Instance(args.model, EngineOptions.parse(defaults | engine_options(args)))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    settings = settings_from(args, args.chat)
     if args.input is None:
-        _check_streamable(args, params)
-        instance = load()
-        _stream(instance, settings.job(instance, 0, {"prompt": args.prompt}))
+        if not as_text("--prompt", args.prompt):
+            raise ValueError("--prompt is empty. Give some text.")
+        check_streamable(args, settings, "--prompt")
+        # One request needs a smaller KV pool, which a CPU fills with zeros sooner.
+        instance = load(args, max_num_seqs=1, enable_prefix_caching=False)
+        job = settings.job(instance, 0, {"prompt": args.prompt})
+        logger.info(f"seed {job.asked.params.seed}, fingerprint {instance.fingerprint}")
+        stream_answer(instance, job)
         return 0
     if args.output is None:
         raise ValueError("--input needs --output. Name the file that the records go to.")
-    source = InputFile(args.input, args.input_format or "auto")
+    with waiting(f"Reading {args.input}"):
+        source = InputFile(args.input, args.input_format or "auto")
     with OutputFile(args.output, args.input, args.resume) as output:
-        return run_batch(source, output, settings, load)
+        return run_batch(source, output, settings, lambda: load(args))
 
 
-def _check_streamable(args: argparse.Namespace, params: SamplingParams) -> None:
-    if not as_text("--prompt", args.prompt):
-        raise ValueError("--prompt is empty. Give some text.")
+def check_streamable(args: argparse.Namespace, settings: Settings, what: str) -> None:
+    sampling = settings.sampling
     batch_only = {
-        "--output": args.output is not None,
-        "--resume": args.resume,
-        "--input-format": args.input_format is not None,
-        "--n above 1": params.n > 1,
-        "--logprobs": params.logprobs is not None,
-        "--prompt-logprobs": params.prompt_logprobs is not None,
-        "--no-detokenize": not params.detokenize,
+        **{flag_name(name): vars(args).get(name) for name in ("output", "resume", "input_format")},
+        "--n above 1": sampling.get("n", 1) > 1,
+        "--logprobs": "logprobs" in sampling,
+        "--prompt-logprobs": "prompt_logprobs" in sampling,
+        "--no-detokenize": not sampling.get("detokenize", True),
         "--skip-tokenizer-init": args.skip_tokenizer_init,
     }
     for flag, is_given in batch_only.items():
         if is_given:
             raise ValueError(
-                f"{flag} does not go with --prompt, which prints one text. "
-                "Put the prompt in a file, and use --input and --output."
+                f"{flag} does not go with {what}, which prints one text. "
+                "Put the prompt in a file, and use generate's --input and --output."
             )
 
 
-def _stream(instance: Instance, job: Job) -> None:
-    room, stream = job.asked.room, BlockingStream([job], RequestOutputKind.DELTA)
-    logger.info(f"seed {job.asked.params.seed}, fingerprint {instance.fingerprint}")
-    # Text that reaches the screen, even through a pipe, is its own progress, and a bar would garble it.
-    bar = tqdm(desc="Generating", total=room, leave=False, disable=None if sys.stdout.seekable() else True)
-    with bar, instance.running(stream):
+def stream_answer(instance: Instance, job: Job) -> str:
+    """Prints the text as it comes, and returns it."""
+    room, stream, parts = job.asked.room, BlockingStream([job], RequestOutputKind.DELTA), list[str]()
+    with instance.running(stream), ExitStack() as progress:
+        if sys.stdout.seekable():
+            bar = progress.enter_context(tqdm(desc="Generating", total=room, leave=False, disable=None))
+            progress.enter_context(instance.showing_progress(bar))
+        else:  # text that reaches the screen, even through a pipe, is its own progress
+            bar = None
+            progress.enter_context(waiting(lambda: instance.runner.compiling() or "Reading the prompt"))
         for _, output in stream:
             (sample,) = output.outputs
+            if bar is None:
+                progress.close()
+            else:
+                bar.update(len(sample.token_ids))
             print(sample.text, end="", flush=True)
-            bar.update(len(sample.token_ids))
+            parts.append(sample.text)
     # The line is ended for the screen's sake, but a file or a pipe gets the text alone.
     print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
     if sample.finish_reason == "error":
@@ -166,6 +189,7 @@ def _stream(instance: Instance, job: Job) -> None:
     elif sample.finish_reason == "length":
         limit = "--max-tokens" if room == job.asked.params.max_tokens else "max_model_len"
         logger.info(f"Stopped after {room} tokens, at the limit of {limit}.")
+    return "".join(parts)
 
 
 if __name__ == "__main__":

@@ -109,10 +109,10 @@ class Instance:
     def showing_progress(self, bar: Any) -> AbstractContextManager[None]:
         return showing_speed(bar, self.loop.stats, self.runner.compiling)
 
-    def warm_up(self) -> None:
+    def warm_up(self, brief: bool = False) -> None:
         done = 0.0
         with waiting(lambda: self.runner.compiling() or f"Warming up, {done:.0%} done"):
-            for done in self.worker.iterate(self._warm_up()):  # noqa: B007 (the line above reads it)
+            for done in self.worker.iterate(self._warm_up(brief)):  # noqa: B007 (the line above reads it)
                 pass
 
     def update_weights(self, source: Any, partial: bool = False) -> None:
@@ -205,9 +205,9 @@ class Instance:
                 f"such as {min(missing)}."
             )
 
-    def _warm_up(self) -> Iterator[float]:
+    def _warm_up(self, brief: bool) -> Iterator[float]:
         self._check_ready()
-        for done in self.runner.warm_up():
+        for done in self.runner.warm_up(brief):
             yield done
             self._check_ready()  # another thread may have put us to sleep
 

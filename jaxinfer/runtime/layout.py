@@ -169,7 +169,8 @@ def plan_layout(
         # Programs are compiled for the pool's size, which should not follow every change in free memory.
         pages = max(pages - pages % (1 << max(0, pages.bit_length() - 6)), min(pages, one_request))
         if on_cpu:
-            useful = min(CPU_POOL_BYTES // page_bytes, max(seats, 16) * one_request)
+            requests = max(seats, 16) if options.enable_prefix_caching else seats
+            useful = min(CPU_POOL_BYTES // page_bytes, requests * one_request)
             pages = min(pages, max(useful, one_request), CPU_POOL_LIMIT // page_bytes)
     elif pages > room:
         raise ValueError(

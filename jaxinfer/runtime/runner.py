@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
@@ -97,8 +98,8 @@ class Runner:
         memories = {name: copy.copy(getattr(self._workspace, name)) for name in ("memory", "draft_memory")}
         return replace(self._workspace, run=self._programs.prepare, **memories)
 
-    def _rehearsals(self) -> list[Callable[[Workspace], object]]:
-        """Calls on padding alone that, together, run every program."""
+    def _rehearsals(self, plain: bool) -> list[Callable[[Workspace], object]]:
+        """Calls on padding alone that, together, run every program, or all that a `plain` request needs."""
 
         def step(workspace: Workspace, variant: Variant, read: list[int] | None) -> None:
             decode_only = variant[0].decode_only
@@ -112,25 +113,32 @@ class Runner:
             for read in (None, [0])
         ]
         calls += [partial(self._write, cells=np.empty((3, 0), np.int32), size=n) for n in WRITE_BUCKETS]
-        calls += [
-            partial(self._sample, rows=[], size=n, needs=needs) for n, needs in self._sampler.every_program()
-        ]
+        draws = product(self._layout.sample_buckets, (Needs(Purpose.DRAW, noisy=n) for n in (False, True)))
+        slices = draws if plain else self._sampler.every_program()
+        calls += [partial(self._sample, rows=[], size=size, needs=needs) for size, needs in slices]
         return calls + (self.drafter.rehearsals() if self.drafter else [])
 
-    def warm_up(self) -> Iterator[float]:
-        """Compile every program, then run each once on padding alone. Yields the share that is done."""
-        calls, rehearsal = self._rehearsals(), self._rehearsal()
-        for done, call in enumerate(calls):
+    def warm_up(self, brief: bool) -> Iterator[float]:
+        """Compile every program, then run each once on padding alone. Yields the share that has run.
+
+        On a CPU, `brief` leaves out the runs, the sampling options and KV transfer. Each of those takes
+        about as long to compile there as a step takes to run, so first use is soon enough.
+        """
+        brief = brief and self._programs.mesh.local_devices[0].platform == "cpu"
+        calls, rehearsal = self._rehearsals(plain=brief), self._rehearsal()
+        for call in calls:
             call(rehearsal)
-            yield done / len(calls) / 2
+            yield 0
         del rehearsal
         for _ in self._programs.finish_compiling():
-            yield 0.5
-        for done, call in enumerate(calls, len(calls) + 1):
+            yield 0
+        if brief:
+            return
+        for done, call in enumerate(calls, 1):
             assert self._workspace
             call(self._workspace)
             jax.block_until_ready((self._workspace.memory.states, self._workspace.seats))
-            yield done / len(calls) / 2
+            yield done / len(calls)
         self.kv_pages().warm_up()
 
     def _write(self, workspace: Workspace, cells: np.ndarray, size: int) -> None:

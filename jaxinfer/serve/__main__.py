@@ -10,6 +10,7 @@ from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.flags import Parser, add_engine_flags, engine_options
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.system.command import run_command
+from jaxinfer.system.progress import waiting
 
 
 def make_parser() -> Parser:
@@ -46,12 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxinfer.serve.listener import Listener
 
     listener = Listener(args.host, args.port)  # so that a busy port is refused before anything slow
-    from jaxinfer.instance.async_streams import AsyncStreams
-    from jaxinfer.instance.instance import Instance
-    from jaxinfer.serve.app import make_app
+    with waiting("Importing JAX"):
+        from jaxinfer.instance.async_streams import AsyncStreams
+        from jaxinfer.instance.instance import Instance
+        from jaxinfer.serve.app import make_app
 
     streams = AsyncStreams(Instance(model, EngineOptions.parse(options)))
-    streams.instance.warm_up()
+    streams.instance.warm_up(brief=True)
     app = make_app(streams, model, server)
     gc.collect()
     gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream

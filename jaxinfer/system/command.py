@@ -1,5 +1,6 @@
 """How every command starts and ends: short errors and quiet exits. It imports no JAX."""
 
+import gc
 import io
 import logging
 import os
@@ -15,6 +16,7 @@ def run_command(main: Callable[[], int | None], needs_torch: bool = False) -> No
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # transformers would advise installing PyTorch, which we do not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    gc.set_threshold(50_000)  # at the default of 700, collections take a fifth of the imports' time
     logger = logging.getLogger("jaxinfer")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
