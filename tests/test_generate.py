@@ -70,7 +70,9 @@ def test_seeds_repeat_and_replay_a_sampled_run(generate, caplog):
 
 
 def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shared_instance, monkeypatch):
-    defaults = shared_instance(tiny_model, EngineOptions()).description.sampling_defaults
+    defaults = shared_instance(
+        tiny_model, EngineOptions(max_num_seqs=1, enable_prefix_caching=False)
+    ).description.sampling_defaults
     monkeypatch.setitem(defaults, "temperature", 0)
     monkeypatch.setitem(defaults, "max_tokens", 5)
     for flags, count in (([], 5), (["--max_tokens=12"], 12)):

@@ -14,6 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from jaxinfer import LLM, SamplingParams, TokensPrompt
+from jaxinfer.runtime.fingerprint import fingerprint_of
 from tests.support.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
 from tests.support.tiny import BOS, END_OF_TURN, EOS, save_model
 
@@ -364,3 +365,20 @@ assert not xla_bridge.backends_are_initialized() and not {"torch", "convert"} & 
         [sys.executable, "-c", "import sys, jaxinfer.engine.engine; assert 'jax' not in sys.modules"],
         check=True,
     )
+
+
+def test_only_prompts_with_one_salt_share_pages(llm):
+    prompt = random_ids(4242, 40)
+    salted = [{"prompt_token_ids": prompt, "cache_salt": salt} for salt in ("a", "b", None, "a")]
+    outputs = generate(llm, salted) + generate(llm, salted[1])
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32, 32]
+    assert bits(outputs) == bits(outputs[:1]) * 5
+    with pytest.raises(ValueError, match="cache_salt"):
+        generate(llm, {"prompt": "a", "cache_salt": 5})
+
+
+def test_the_fingerprints_parts_are_a_copy_in_plain_json(llm):
+    parts = llm.fingerprint_parts
+    assert parts == llm.export_kv([1]).fingerprint_parts and fingerprint_of(parts) == llm.fingerprint
+    parts["config"].clear()
+    assert llm.fingerprint_parts != parts

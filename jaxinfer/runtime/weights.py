@@ -154,7 +154,7 @@ class Weights:
                 raise ValueError(
                     f"{name}, or a head tied to it, came twice with different values. Give it once."
                 )
-            self._given |= checksums.keys()
+            self._given.update(checksums)
         self._checksums |= checksums
         for placed, array in arrays.items():
             self.arrays[placed] = array

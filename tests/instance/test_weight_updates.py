@@ -165,11 +165,11 @@ def test_sleep_releases_memory_and_wake_up_restores_the_bits(tiny_model, trained
     pool, weights = (
         sum(x.nbytes for x in arrays) for arrays in (runner.caches, runner.weights.arrays.values())
     )
-    for level, released in ((1, pool), (2, pool + weights)):
+    for level, keep, released in ((1, True, pool), (1, False, pool + weights), (2, False, pool + weights)):
         awake = live_bytes()
-        llm.sleep(level)
+        llm.sleep(level, keep_weights=keep)
         assert awake - live_bytes() >= released
-        assert bool(runner.weights.arrays) == (level == 1)
+        assert bool(runner.weights.arrays) == keep
         with pytest.raises(ValueError, match="wake_up"):
             generate(llm, PROMPTS)
         llm.wake_up()
