@@ -32,7 +32,7 @@ for _ in range(2):
     )
     print(f"fingerprint {llm.fingerprint}: the largest gap between sampled and scored logprobs is {gap}")
 
-    llm.sleep()  # the trainer gets the KV pool's memory
+    llm.sleep()  # the trainer gets the engine's memory
     state = jax.tree.map(lambda weight: weight * 0.99, state)  # in place of an optimiser step
     llm.update_weights(state)
     llm.wake_up()
