@@ -31,11 +31,8 @@ class Comparison:
     result: np.ndarray
 
     def __str__(self) -> str:
-        error, before, after = (
-            abs(self.result - self.source),
-            perplexity(self.source),
-            perplexity(self.result),
-        )
+        error = abs(self.result - self.source)
+        before, after = perplexity(self.source), perplexity(self.result)
         return (
             f"logprob error over {len(error)} tokens: mean {error.mean():.3g}, largest {error.max():.3g}\n"
             f"perplexity: {before:.4f} in the source, {after:.4f} in the result ({after / before - 1:+.2%})"
@@ -69,7 +66,7 @@ class Check:
 
         config, settings = AutoConfig.from_pretrained(self._folder), read_json(self._folder / CONFIG)
         if quantization := settings.get(quantization_key(settings)):
-            # Told what older checkpoints say, transformers would take their 8-bit weights for floats.
+            # With an older checkpoint's own settings, transformers would take its 8-bit weights for floats.
             today = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
             config.quantization_config = quantization | today | {"sparsity_config": None}
         model = AutoModelForCausalLM.from_pretrained(self._folder, config=config, dtype=torch.float32)

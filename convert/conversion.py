@@ -105,9 +105,8 @@ def _write(folder: Path, tensors: Mapping[str, StoredTensor], contents: Mapping[
     with staged(folder) as new:
         new.mkdir()
         checksums = {name: zlib.crc32(content) for name, content in contents.items()}
-        manifest = {"format_version": FORMAT_VERSION, "file_checksums": checksums} | write_weights(
-            tensors, new
-        )
+        manifest = {"format_version": FORMAT_VERSION, "file_checksums": checksums}
+        manifest |= write_weights(tensors, new)
         (new / MANIFEST).write_text(json.dumps(manifest) + "\n")
         for name, content in contents.items():
             (new / name).parent.mkdir(exist_ok=True)

@@ -20,7 +20,7 @@ _quantize = jax.jit(quantize_weight, static_argnames="kind")
 def quantized_tensors(
     config: ModelConfig, source: Mapping[str, StoredTensor], kind: str
 ) -> dict[str, StoredTensor]:
-    scales: dict[str, np.ndarray] = {}  # each waits here from its weight's turn until its own
+    scales: dict[str, np.ndarray] = {}  # made with its weight, and kept until it is written
 
     def read_values(name: str) -> np.ndarray:
         values, scales[name] = map(np.asarray, _quantize(source[name].read(), kind))

@@ -31,10 +31,9 @@ class _OneAtATime(ocp.type_handlers.NumpyHandler):
     async def _write(self, tensor: StoredTensor, info: Any) -> None:
         array = tensor.read()
         self.entries[info.name] = {"shape": tensor.shape, "dtype": tensor.dtype, "crc32": checksum(array)}
+        save_args = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
         try:
-            for write in await super().serialize(
-                [array], [info], [ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)]
-            ):
+            for write in await super().serialize([array], [info], [save_args]):
                 await asyncio.to_thread(write.result)
         except ValueError as error:
             raise OSError(tensorstore_reason(error)) from error

@@ -106,7 +106,7 @@ class Backend(Protocol):
         """The projections of `x`, side by side. `x` is quantised if and only if the weights are."""
 
     def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
-        """`onto` plus the rounded projection. From `SKIP_PADDING_FROM` rows, no live row means no change."""
+        """`onto` plus the rounded projection. From `SKIP_PADDING_FROM` rows up, `live=0` adds nothing."""
 
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
@@ -149,7 +149,7 @@ class Backend(Protocol):
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads
     ) -> State:
-        """For each range, inside one segment, the state of each head. An empty range's is garbage."""
+        """Each head's state for each range, which lies inside one segment. An empty range gives garbage."""
 
     def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:
         """What `attention` makes of the fold of all a row's segments."""

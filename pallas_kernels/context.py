@@ -97,13 +97,13 @@ class SplitContext:
         if span_of_row is None:
             return decoded, cache
 
-        # A fresh chunk's keys are all in this step, so it exchanges nothing.
+        # A chunk that starts its prompt has all its keys in this step, so it exchanges nothing.
         scratch_slots, table, work = fresh
         scratch = jnp.zeros((table.shape[0] + table.shape[1], *cache.shape[1:]), cache.dtype)
         _, scratch = self.backend.rotate_and_store(projected, scratch_slots, scratch, heads)
         out = self.backend.attention(q, scratch, table, work, heads)
 
-        # An extend gathers its sequence's KV, since its states would be gigabytes.
+        # A later chunk gathers its sequence's KV, since exchanging its softmax states would take gigabytes.
         extends = _chunks(spans, spans.position > 0).count > 0
         order = jnp.argsort(~extends)
 
@@ -135,9 +135,8 @@ class SplitContext:
         """This rank's pages of a stripe, which is one segment of a sequence on each rank."""
         segment_pages = SEGMENT // self.page_size
         segment = stripe * self.ranks + (rank - pages[0]) % self.ranks
-        return cache[
-            pages.at[segment * segment_pages + jnp.arange(segment_pages)].get(mode="clip") // self.ranks
-        ]
+        own = pages.at[segment * segment_pages + jnp.arange(segment_pages)].get(mode="clip")
+        return cache[own // self.ranks]
 
     def in_order(self, by_rank: jax.Array, pages: jax.Array) -> jax.Array:
         """All ranks' `own_pages`, in the order of the sequence."""

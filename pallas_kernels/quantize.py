@@ -17,7 +17,7 @@ _SMALLEST_SCALE = 2.0**-100  # a row of zeros must not divide by zero
 
 
 class Quantizer(NamedTuple):
-    """Without a scale of its own, it takes each row's from that row."""
+    """How to round activations. Without a stored scale, each row's comes from its own values."""
 
     dtype: DTypeLike  # int8 or float8_e4m3fn
     symmetric: bool = True
@@ -47,7 +47,7 @@ def _or_infinity(values: jax.Array, otherwise: jax.Array | float) -> jax.Array:
 
 
 def static_scale(scale: jax.Array, pieces: Sequence[jax.Array], axis: int | None = None) -> jax.Array:
-    """A quantiser's own scale, for the row that the float32 pieces cover."""
+    """The stored scale, or infinity if the row that the float32 pieces cover is not finite."""
     return reduce(jnp.maximum, (_or_infinity(piece, 0.0).max(axis) for piece in pieces)) + scale
 
 

@@ -37,9 +37,7 @@ class Readout:
 
 class Launched(NamedTuple):
     readouts: Sequence[Readout] = ()
-    verdicts: Any = (
-        None  # if the step has drafts: for each row, whether it counts, and whether it had a draft
-    )
+    verdicts: Any = None  # with drafts: for each row, whether it counts, and whether it had a draft
 
 
 class Launcher(Protocol):

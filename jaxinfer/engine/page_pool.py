@@ -25,7 +25,7 @@ class PagePool:
 
     def __init__(self, size: int, ranks: int = 1, segment_pages: int = 1) -> None:
         self.holders, self._ranks, self._segment_pages = [0] * size, ranks, segment_pages
-        # For each rank, the next to be reused first. They may still be cached.
+        # Each rank's free pages, in the order of their reuse. Until then, they stay in the prefix cache.
         self._free = [OrderedDict.fromkeys(range(rank, size, ranks)) for rank in range(ranks)]
         self.free: Mapping[int, None] = ChainMap(*self._free) if ranks > 1 else self._free[0]
         # By hash and rank, since requests that start on different ranks cannot use each other's pages.
@@ -50,7 +50,7 @@ class PagePool:
         return found
 
     def _first_rank(self, cached: Sequence[int]) -> int:
-        """A prefix hit inherits it. Otherwise it is the emptiest, so that short requests spread out."""
+        """Where a sequence starts: with its cached prefix, or else on the emptiest rank."""
         if cached:
             return cached[0] % self._ranks
         return max(range(self._ranks), key=lambda rank: len(self._free[rank]))

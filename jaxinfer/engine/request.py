@@ -15,7 +15,7 @@ KV_POOL = "kv_pool"
 
 @dataclass(frozen=True, slots=True)
 class Asked:
-    """The same for all samples of a prompt."""
+    """What the user asked for. It is the same for all samples of a prompt."""
 
     prompt_length: int
     max_length: int
@@ -37,7 +37,7 @@ class Asked:
 
 @dataclass(slots=True)
 class Progress:
-    """The scheduler runs a step ahead of the results, so this counts work that was launched."""
+    """Where a request stands. It counts work that was launched, and so is a step ahead of the `Result`."""
 
     seat: int | None = None
     computed: int = 0  # positions that have their KV
@@ -47,7 +47,7 @@ class Progress:
     kept_pages: list[int] = field(default_factory=list)  # held until the request is aborted
     published_pages: int = 0  # those that the prefix cache knows
     page_hashes: list[bytes] = field(default_factory=list)
-    cached_tokens: int | None = None  # at first admission
+    cached_tokens: int | None = None  # what the prefix cache supplied when it was first admitted
 
     # With speculation.
     unsettled: int = 0  # drafts that `computed` and `unread` count, but that may yet be rejected
@@ -58,7 +58,7 @@ class Progress:
 
 @dataclass(slots=True)
 class Result:
-    """Its lists only grow, so other threads may read their starts."""
+    """What came out. Its lists only grow, so other threads may read what they already hold."""
 
     detokenizer: Detokenizer | None = None
     prompt_logprobs: list[dict[int, Logprob]] | None = None  # from the second token on, if wanted

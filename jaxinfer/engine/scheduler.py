@@ -31,6 +31,10 @@ class Limits:
         return (stripes * self.ranks * self.segment_pages + rest) * self.page_size
 
 
+# A span as the device gets it: seat, first row, count, and how far past the seat's computed tokens it starts.
+SeatSpan = tuple[int | None, int, int, int]
+
+
 class Span(NamedTuple):
     """`count` tokens of a request from `position` on, placed from `row` on."""
 
@@ -54,7 +58,7 @@ class Step:
     grown: list[tuple[Request, int]] = field(default_factory=list)  # with the index of a new page
     # With speculation: who gets how many drafts, and the spans that the drafter must read first.
     drafts: list[tuple[Request, int]] = field(default_factory=list)
-    catch_up: list[tuple[int | None, int, int, int]] = field(default_factory=list)
+    catch_up: list[SeatSpan] = field(default_factory=list)
 
 
 class Scheduler:
@@ -85,11 +89,10 @@ class Scheduler:
         for request, count in behind:
             if not count:
                 continue
-            if request.progress.seat is None or not (room := self._room(step, count)):
+            progress = request.progress
+            if progress.seat is None or not (room := self._room(step, count)):
                 break
-            if request.progress.computed < len(request.progress.pages) * self.limits.page_size or self._grow(
-                request, step
-            ):
+            if progress.computed < len(progress.pages) * self.limits.page_size or self._grow(request, step):
                 self._place(request, room, step)
         while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
             if not self._admit(next(iter(self.waiting)), step):
@@ -165,13 +168,11 @@ class Scheduler:
         return True
 
     def _publish(self, request: Request) -> None:
-        """Only tokens that have been read back can name a page."""
-        progress = request.progress
-        full = min(progress.computed, len(request.token_ids)) // self.limits.page_size
+        """Enters its full pages in the prefix cache. Only tokens that have been read back can name a page."""
+        progress, size = request.progress, self.limits.page_size
+        full = min(progress.computed, len(request.token_ids)) // size
         if full > progress.published_pages and self.limits.prefix_caching:
-            extend_hashes(
-                progress.page_hashes, request.token_ids, full, self.limits.page_size, request.asked.cache_salt
-            )
+            extend_hashes(progress.page_hashes, request.token_ids, full, size, request.asked.cache_salt)
             for index in range(progress.published_pages, full):
                 self.pool.publish(progress.pages[index], progress.page_hashes[index])
             progress.published_pages = full

@@ -14,10 +14,10 @@ from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Scheduler, Span, Step
 from jaxinfer.engine.stats import Stats
 
-PRIOR_ACCEPTANCE = 0.7  # worth one trial, so it prevails again once the evidence has faded
-FADE_WHILE_DRAFTING, FADE_WHILE_IDLE = 0.95, 0.99
-LEAST_GAIN = 1.03
-EXPECTED_TOKENS = 256  # that a request with room for more will go on to generate
+PRIOR_ACCEPTANCE = 0.7  # counts as one trial, so drafting is tried again once old trials have faded
+FADE_WHILE_DRAFTING, FADE_WHILE_IDLE = 0.95, 0.99  # the weight that past trials keep after a step
+LEAST_GAIN = 1.03  # the estimated speed-up below which a step does not draft
+EXPECTED_TOKENS = 256  # a guess at how many more tokens a request will generate, if it has room
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Speculator:
             progress.undrafted = 1 if span.request in drafted else progress.undrafted + span.count
 
     def settle(self, step: Step, verdicts: Any) -> list[bool]:
-        """Reads which rows count. It comes before their tokens, whose stops may publish pages."""
+        """Reads which rows count. Call it before recording their tokens, since a stop publishes pages."""
         kept, proposed = np.asarray(verdicts).tolist()
         stats = self._stats
         for row, span in enumerate(step.spans):
@@ -143,7 +143,7 @@ class Speculator:
         step.spans = []
         for request, _, position, *_ in plain:
             progress = request.progress
-            # With no token left for it, the request would sit out the step that is launched behind this one.
+            # Leave it one token to draw, or it would sit out the next step even if its drafts were wrong.
             wanted = min(most, spare, request.asked.max_length - 2 - progress.computed)
             count = self._reserve(request, wanted, step) if len(step.drafts) < self._settings.requests else 0
             for draft in range(count + 1):

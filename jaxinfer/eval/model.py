@@ -185,10 +185,8 @@ class JaxinferLM(TemplateLM):
     def _score(self, pairs: Sequence[TokenPair], disable_tqdm: bool) -> list[tuple[float, bool]]:
         contexts, continuations = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         self._check_pool(max((len(context) + len(rest) for context, rest in pairs), default=0))
-        # Neutral parameters, or a checkpoint's repetition penalty would decide what counts as greedy.
-        scores = self.llm.score(
-            contexts, continuations, SamplingParams(temperature=0), use_tqdm=not disable_tqdm
-        )
+        neutral = SamplingParams(temperature=0)  # or a checkpoint's penalty would decide what is greedy
+        scores = self.llm.score(contexts, continuations, neutral, use_tqdm=not disable_tqdm)
         _check_finite([score.finish_reason for score in scores])
         return [(score.cumulative_logprob, score.is_greedy) for score in scores]
 

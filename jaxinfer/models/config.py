@@ -1,4 +1,4 @@
-"""What a config.json says about a model's arithmetic, in one spelling."""
+"""What a config.json says about a model's arithmetic, in one form for all families and versions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -121,9 +121,8 @@ class ModelConfig:
             for group in LINEAR_GROUPS
             for module in linear_modules(index, group)
         }
-        return {
-            module: scheme for module, scheme in (found | {"lm_head": self.head_scheme}).items() if scheme
-        }
+        found["lm_head"] = self.head_scheme
+        return {module: scheme for module, scheme in found.items() if scheme}
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every stored tensor, by its Hugging Face name. Linear layers are [out, in]."""

@@ -31,12 +31,10 @@ class EagleLayer(nnx.Module):
 
 class EagleHead(nnx.Module):
     def __init__(self, config: EagleConfig, build: Build) -> None:
-        self.config, third = config, config.version == 3
-        hidden, tapped = config.decoder.hidden_size, config.target_hidden_size
+        self.config, decoder, third = config, config.decoder, config.version == 3
+        vocab_size, hidden, tapped = decoder.vocab_size, decoder.hidden_size, config.target_hidden_size
         joined = len(config.taps) * tapped if third else 2 * hidden
-        self.embed_tokens = (
-            Vocabulary(config.decoder.vocab_size, hidden, build) if config.has_embedding else None
-        )
+        self.embed_tokens = Vocabulary(vocab_size, hidden, build) if config.has_embedding else None
         self.fc_norm = nnx.List([_norm(config, build, width=tapped) for _ in config.taps if config.fc_norm])
         self.input_norm = _norm(config, build, config.norm_before_fc, joined)
         self.fc = Linear((hidden, joined), build, bias=config.fc_bias)
@@ -46,7 +44,7 @@ class EagleHead(nnx.Module):
         self.d2t = nnx.Param(jnp.zeros(config.draft_vocab_size, jnp.int32)) if third else None
 
     def join(self, tapped: Sequence[jax.Array], live: jax.Array) -> jax.Array:
-        """The model's states, as the one that a step takes. EAGLE-1's is the model's final state."""
+        """Merges the tapped states into the one that the head reads. EAGLE-1 has only the final state."""
         if self.config.version == 1:
             return tapped[0]
         norms = list(self.fc_norm) or [None] * len(tapped)
@@ -66,7 +64,7 @@ class EagleHead(nnx.Module):
     def remember(
         self, embedded: jax.Array, states: jax.Array, cache: jax.Array, step: StepContext
     ) -> jax.Array:
-        """With one layer, its KV needs no attention and no MLP."""
+        """Stores the rows' KV. With only one layer, that takes no attention and no MLP."""
         return self.layers[0].self_attn.remember(self._enter(embedded, states, step.live)[0], cache, step)
 
     def __call__(

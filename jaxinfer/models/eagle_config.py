@@ -1,4 +1,4 @@
-"""An EAGLE draft head's arithmetic, in one spelling for all its layouts."""
+"""An EAGLE draft head's arithmetic, in one form for all its checkpoint layouts."""
 
 from dataclasses import dataclass
 from typing import Literal

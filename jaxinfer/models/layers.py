@@ -43,7 +43,7 @@ class Build:
 
 
 class Split(nnx.Param):
-    """Each shard has its own run of the output rows."""
+    """A parameter whose output rows are shared out among the shards."""
 
 
 class Linear(nnx.Module):

@@ -30,10 +30,8 @@ class Part(Generic[M]):
         self._graph, state = nnx.split(nnx.eval_shape(make))
         self._tree = jax.tree.structure(state)
         self._types = {
-            ".".join(map(str, path)): WeightType(
-                value.shape, value.dtype, shards if isinstance(value, Split) else 1
-            )
-            for path, value in nnx.to_flat_state(state)
+            ".".join(map(str, path)): WeightType(x.shape, x.dtype, shards if isinstance(x, Split) else 1)
+            for path, x in nnx.to_flat_state(state)
         }
 
     def weight_types(self, prefix: str) -> dict[str, WeightType]:
@@ -46,24 +44,17 @@ class Part(Generic[M]):
 
 class ModelParts:
     def __init__(self, config: ModelConfig, build: Build) -> None:
-        vocabulary = partial(Vocabulary, config.vocab_size, config.hidden_size, build)
-        self.embedding = Part(vocabulary, build.shards)
-        self.head = Part(partial(vocabulary, config.head_scheme), build.shards)
-        self.norm = Part(partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build), build.shards)
-        self.layers = {
-            kind: Part(partial(DecoderLayer, config, kind, build), build.shards)
-            for kind in set(config.layers)
-        }
+        vocabulary, shards = partial(Vocabulary, config.vocab_size, config.hidden_size, build), build.shards
+        self.embedding = Part(vocabulary, shards)
+        self.head = Part(partial(vocabulary, config.head_scheme), shards)
+        self.norm = Part(partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build), shards)
+        kinds, tied = config.layers, config.tie_word_embeddings
+        self.layers = {kind: Part(partial(DecoderLayer, config, kind, build), shards) for kind in set(kinds)}
 
         self.embedding_types = self.embedding.weight_types("model.embed_tokens.")
-        self.head_types = (
-            self.embedding_types if config.tie_word_embeddings else self.head.weight_types("lm_head.")
-        )
+        self.head_types = self.embedding_types if tied else self.head.weight_types("lm_head.")
         self.norm_types = self.norm.weight_types("model.norm.")
-        self.layer_types = [
-            self.layers[kind].weight_types(f"model.layers.{index}.")
-            for index, kind in enumerate(config.layers)
-        ]
+        self.layer_types = [self.layers[k].weight_types(f"model.layers.{i}.") for i, k in enumerate(kinds)]
 
     def weight_types(self) -> dict[str, WeightType]:
         groups = self.embedding_types, *self.layer_types, self.norm_types, self.head_types

@@ -9,7 +9,7 @@ from jaxinfer.models._settings import flag
 
 STORED_DTYPES = {"int8": "int8", "fp8": "float8_e4m3fn"}
 
-_METHODS = ("compressed-tensors", "sparseml")  # its name, and its first one
+_METHODS = ("compressed-tensors", "sparseml")  # the format's name, and its older one
 _KINDS = {"int": "int8", "float": "fp8"}
 _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _SUPPORTED = (
@@ -69,7 +69,7 @@ class SchemeRules:
             raise ValueError(f"in {key}, {error}; {_SUPPORTED}") from None
 
     def scheme(self, module: str, class_name: str = "Linear") -> Scheme | None:
-        """As in the library, a name beats the patterns, which go by the alphabet and beat the class."""
+        """As in compressed-tensors, a module's name wins, then patterns alphabetically, then its class."""
         if _matching(self.ignore, module, class_name):
             return None
         found = _matching(list(self.targets), module, class_name)
@@ -88,7 +88,7 @@ class SchemeRules:
 
 
 def quantization_key(config: Mapping[str, Any]) -> str:
-    """Checkpoints from before transformers knew the format have the second one."""
+    """Checkpoints from before transformers knew the format say compression_config."""
     return "quantization_config" if config.get("quantization_config") else "compression_config"
 
 

@@ -67,9 +67,8 @@ def assemble(
     )
 
     programs = Programs(mesh, repr((dtype, backend)), stats)
-    model = Decoder(
-        config, Build(dtype, context_for(backend, layout), options.tensor_parallel_size), layout, programs
-    )
+    build = Build(dtype, context_for(backend, layout), options.tensor_parallel_size)
+    model = Decoder(config, build, layout, programs)
     sampler = Sampler(layout, config.vocab_size, options.logprobs_mode, on_cpu)
     drafter: Drafter | None = None
     speculation = None
@@ -78,7 +77,7 @@ def assemble(
         if isinstance(draft_config, EagleConfig):
             drafter = Eagle(*shared, draft_config, model)
         elif draft_config:
-            decoder = Decoder(draft_config, replace(model.build, shards=1), layout, programs)
+            decoder = Decoder(draft_config, replace(build, shards=1), layout, programs)
             drafter = DraftModel(*shared, decoder, config.vocab_size)
         else:
             drafter = Ngram(*shared, spec.prompt_lookup_min, spec.prompt_lookup_max, drafts)
@@ -86,9 +85,8 @@ def assemble(
         rows, requests = layout.decode_buckets[-1], layout.draft_buckets[-1]
         speculation = Speculation(drafts, rows, requests, costs, lags=isinstance(drafter, DraftModel))
     prefixes = SharedPrefixes(programs, model, layout, stats) if layout.shares_prefixes else None
-    return Assembly(
-        Runner(programs, model, drafter, sampler, layout, prefixes, stats), layout, mesh, speculation
-    )
+    runner = Runner(programs, model, drafter, sampler, layout, prefixes, stats)
+    return Assembly(runner, layout, mesh, speculation)
 
 
 def context_for(backend: Backend, layout: Layout) -> Context:
@@ -98,7 +96,7 @@ def context_for(backend: Backend, layout: Layout) -> Context:
 
 
 def _costs(model: Decoder, draft: ModelConfig | EagleConfig | None, layout: Layout, on_cpu: bool) -> Costs:
-    """From the bytes that are read. Timing could be closer, but all hosts must make the same choice."""
+    """Estimated from the bytes that are read. Timing could be closer, but all hosts must choose alike."""
     config, dtype = model.config, model.build.dtype
     doubling = ROWS_THAT_DOUBLE_A_STEP["cpu" if on_cpu else "gpu"]
     vocabulary = config.vocab_size * config.hidden_size * dtype.itemsize

@@ -1,7 +1,6 @@
 """The jitted parts of a step: from who runs, through the layers, to the final hidden states and logits."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,20 +61,13 @@ class Forward:
         build, (rows, decode_only, chunks_only) = self._build, bucket
         step = StepRows(batch, computed, rows, decode_only)
         spans = step.spans._replace(decodes=None) if chunks_only else step.spans
-        heads = partial(attention_heads, self._config, build.shards)
-        context = StepContext(
-            live=step.live,
-            rope=rope[step.position].view(build.dtype),
-            slots=build.context.own_slots(
-                slots_of(pages, step.seat, step.position, step.real, self._page_size)
-            ),
-            plans={
-                window or 0: build.context.plan(
-                    spans, rows, heads(window), decode_only, shared.get(window or 0)
-                )
-                for window in dict.fromkeys(layer.window for layer in self._config.layers)
-            },
-        )
+        angles = rope[step.position].view(build.dtype)
+        slots = build.context.own_slots(slots_of(pages, step.seat, step.position, step.real, self._page_size))
+        plans = {}
+        for window in dict.fromkeys(layer.window for layer in self._config.layers):
+            heads = attention_heads(self._config, build.shards, window)
+            plans[window or 0] = build.context.plan(spans, rows, heads, decode_only, shared.get(window or 0))
+        context = StepContext(step.live, angles, slots, plans)
         fed = tokens[step.seat, step.position]
         hidden = self.parts.embedding.bind(embedding).embed(fed)
         if advance:
@@ -110,9 +102,8 @@ class Forward:
         self, states: States, hidden: jax.Array, norm: Arrays, live: jax.Array, targets: Targets
     ) -> States:
         new = self.parts.norm.bind(norm)(hidden, live).view(states.hidden.dtype), *targets
-        return States(
-            *(lax.dynamic_update_slice_in_dim(*pair, 0, 0) for pair in zip(states, new, strict=True))
-        )
+        pairs = zip(states, new, strict=True)
+        return States(*(lax.dynamic_update_slice_in_dim(old, x, 0, 0) for old, x in pairs))
 
     def finish_few(
         self, states: States, picked: Arrays, last_layer: Arrays, norm: Arrays, rows: jax.Array

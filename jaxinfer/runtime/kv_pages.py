@@ -65,7 +65,7 @@ class KVPages:
         return np.asarray(self._programs.run(("read_kv",), gather, self._caches, self._table(pages)))
 
     def write(self, kv: np.ndarray, first: int, pages: Sequence[int]) -> None:
-        """Fills `pages` from the blocks `kv`, starting with their page number `first`."""
+        """Fills `pages` from a bundle's blocks, `kv`, skipping the `first` pages that those hold."""
         step, blocks = self.slice_pages, SLICE // BLOCK
         ahead = min(12, max(1, UPLOAD_BYTES // (blocks * kv[0].nbytes)))
 
@@ -81,10 +81,8 @@ class KVPages:
         with ThreadPoolExecutor(ahead, "jaxinfer-upload") as threads:
             uploads = deque(threads.submit(upload, start) for start in starts[:ahead])
             for index, start in enumerate(starts):
-                table = self._table(
-                    pages[max(0, start - first) : start + step - first], max(0, first - start)
-                )
-                self._store(table, uploads.popleft().result())
+                some = pages[max(0, start - first) : start + step - first]
+                self._store(self._table(some, max(0, first - start)), uploads.popleft().result())
                 if index + ahead < len(starts):
                     uploads.append(threads.submit(upload, starts[index + ahead]))
 

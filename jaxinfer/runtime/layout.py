@@ -64,9 +64,8 @@ class Layout:
         return _ladder(self.sample_buckets[0], top)
 
     def bucket_for(self, rows: int, decode_only: bool) -> Bucket:
-        return Bucket(
-            smallest_fit(self.decode_buckets if decode_only else self.prefill_buckets, rows), decode_only
-        )
+        sizes = self.decode_buckets if decode_only else self.prefill_buckets
+        return Bucket(smallest_fit(sizes, rows), decode_only)
 
     def span_capacity(self, bucket: Bucket) -> int:
         return bucket.rows if bucket.decode_only else min(bucket.rows, self.table_rows)
@@ -145,11 +144,11 @@ def plan_layout(
         + 2**28 * (2 if shares_prefixes else 1)  # a margin, and the states of shared prefixes
     )
     page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size
-    if drafter:  # its states, and those that it taps
+    if drafter:  # its own hidden states, and those that it reads from the model
         working_bytes += prefill_buckets[-1] * 12 * config.hidden_size * activation_bytes
     if isinstance(drafter, EagleConfig):
         page_bytes += ranks * drafter.decoder.hidden_size * dtype.itemsize
-    if ranks > 1:  # an extend gathers one layer of one request's KV
+    if ranks > 1:  # a prompt's later chunks gather one layer of its KV
         working_bytes += (length + ranks * SEGMENT) * token_bytes(config, dtype) // config.num_layers
     room = (memory - weights - working_bytes) // page_bytes
     more_memory = "Free some memory" if on_cpu else "Raise gpu_memory_utilization"

@@ -68,9 +68,8 @@ def write_cells(seats: Seats, cells: jax.Array) -> Seats:
     written, start = [], 0
     for table in seats:
         width = table.shape[1]
-        written.append(
-            table.at[seat, jnp.where(column < start, width, column - start)].set(value, mode="drop")
-        )
+        own_column = jnp.where(column < start, width, column - start)
+        written.append(table.at[seat, own_column].set(value, mode="drop"))
         start += width
     return Seats(*written)
 
@@ -78,26 +77,16 @@ def write_cells(seats: Seats, cells: jax.Array) -> Seats:
 def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarray:
     """The writes that must precede this step."""
     _, tokens, pages, options = np.cumsum((0, *widths[:-1])).tolist()
-    grown = [
-        (request.progress.seat, pages + index, request.progress.pages[index]) for request, index in step.grown
-    ]
+    grown = [(r.progress.seat, pages + index, r.progress.pages[index]) for r, index in step.grown]
     writes = [np.array(grown, np.int32).reshape(-1, 3).T]
     for span in step.admitted:
-        request = span.request
-        assert request.progress.seat is not None
-        values = {
-            0: [span.position, request.progress.imported],
-            tokens: request.token_ids,
-            pages: request.progress.pages,
-        }
+        request, progress = span.request, span.request.progress
+        assert progress.seat is not None
+        values = {0: [span.position, progress.imported], tokens: request.token_ids, pages: progress.pages}
         values |= {options + column: numbers for column, numbers in _options(request, vocab_size).items()}
         for start, numbers in values.items():
             cells = np.empty((3, len(numbers)), np.int32)
-            cells[0], cells[1], cells[2] = (
-                request.progress.seat,
-                np.arange(start, start + len(numbers)),
-                numbers,
-            )
+            cells[0], cells[1], cells[2] = progress.seat, np.arange(start, start + len(numbers)), numbers
             writes.append(cells)
     return np.concatenate(writes, axis=1)
 

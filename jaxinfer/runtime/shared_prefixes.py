@@ -17,7 +17,7 @@ from pallas_kernels.backend import SharedRange, SharedWork
 from pallas_kernels.sharing import PageTables, shared_ranges
 
 LEAST_SAVED_KEYS = 4096  # below this, the GPU's cache serves the repeats sooner than more kernels would
-PLAN_STEPS = 32  # an old plan stays right, but misses what drafts and windows have gained since
+PLAN_STEPS = 32  # a plan stays right, but is remade this often, since more may have become shared
 
 Variant = tuple[Bucket, SharedPlans]  # which programs a step runs, and their plans
 
@@ -45,13 +45,11 @@ class SharedPrefixes:
 
     def variants(self, bucket: Bucket) -> list[Variant]:
         """All that `variant_for` can make of a bucket, with nothing shared yet."""
-        return [
-            (bucket._replace(chunks_only=not bucket.decode_only), {}),
-            (bucket, self._empty_plans(bucket)),
-        ]
+        unshared = bucket._replace(chunks_only=not bucket.decode_only)
+        return [(unshared, {}), (bucket, self._empty_plans(bucket))]
 
     def variant_for(self, step: Step, bucket: Bucket) -> Variant:
-        """Rows that ride in a prefill step always get the kernels for sharing, to save a third variant."""
+        """Decode rows in a prefill step always get the kernels for sharing, which saves a third variant."""
         if step.admitted:  # a running request only adds pages, so nothing else changes who shares them
             self._plan = _Plan([], 0, 0)
         if not step.decodes:
@@ -82,9 +80,8 @@ class SharedPrefixes:
 
     def _make_plan(self, requests: list[Request], settled: list[int], rows: int) -> _Plan:
         plan = _Plan(requests, rows, self._stats.steps)
-        tables = PageTables(
-            [request.progress.pages for request in requests], settled, self._layout.limits.page_size
-        )
+        pages = [request.progress.pages for request in requests]
+        tables = PageTables(pages, settled, self._layout.limits.page_size)
         if ranges := shared_ranges(tables, self._backend.shared_block):
             work = self._work(ranges, settled, rows)
             if (saved := work[0].keys_saved(_lowest(settled, self._heads[0].window))) >= LEAST_SAVED_KEYS:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.engine.scheduler import SeatSpan
 from pallas_kernels.spans import Spans
 
 
@@ -17,8 +18,7 @@ class Targets(NamedTuple):
     position: jax.Array
 
 
-def pack_batch(spans: Sequence[tuple[int | None, int, int, int]], decodes: int, capacity: int) -> np.ndarray:
-    """A span is a seat, a first row, a size, and how far past the seat's computed tokens it starts."""
+def pack_batch(spans: Sequence[SeatSpan], decodes: int, capacity: int) -> np.ndarray:
     batch = np.zeros(1 + 4 * capacity, np.int32)
     batch[0] = decodes
     batch[1:].reshape(4, -1).T[: len(spans)] = np.array(spans, np.int32).reshape(-1, 4)
@@ -32,7 +32,7 @@ class StepRows:
         span, offset = (jnp.arange(rows), 0) if decode_only else self.spans.locate(rows)
         self.real = offset < count[span]
         self.seat = seat[span]
-        self.ahead = shift[span] + offset  # of the seat's first row in this step
+        self.ahead = shift[span] + offset  # how far the row is past its seat's computed tokens
         self.position = jnp.where(self.real, self.spans.position[span] + offset, 0)
         self.live = (first_row + count).max()
 
@@ -40,5 +40,5 @@ class StepRows:
 def slots_of(
     pages: jax.Array, seat: jax.Array, position: jax.Array, real: jax.Array, page_size: int
 ) -> jax.Array:
-    """Where the KV of these positions goes, counted through the whole pool."""
+    """Where the KV of these positions goes: page times page size, plus the offset. Padding gets -1."""
     return jnp.where(real, pages[seat, position // page_size] * page_size + position % page_size, -1)

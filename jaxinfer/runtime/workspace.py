@@ -10,7 +10,7 @@ from jaxinfer.runtime.seats import Seats
 
 @dataclass
 class Workspace:
-    run: RunProgram  # a rehearsal's only compiles, and then the other fields hold shapes
+    run: RunProgram  # in a rehearsal it only compiles, and the other fields then hold shapes
     seats: Seats
     memory: Memory
     draft_memory: Any

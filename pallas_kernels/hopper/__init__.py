@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, SharedRange, State
+from pallas_kernels.backend import Heads, Projection, SharedRange, State
 from pallas_kernels.hopper.common import ROW_GROUP
 from pallas_kernels.hopper.decode_attention import attend_ranges, decode_attention
 from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
@@ -22,7 +22,7 @@ from pallas_kernels.hopper.rotary import rotate_and_store
 from pallas_kernels.hopper.shared_attention import Placed, attend_shared, place_shared
 from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
 from pallas_kernels.hopper.tiles import FP8_SUM_LENGTH, Problem, estimated_us, tiles_for
-from pallas_kernels.quantize import Quantized, Quantizer, Rows
+from pallas_kernels.quantize import Quantized, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
 Plan = tuple[Placed | None, DecodePlan | None, jax.Array | None]
@@ -37,21 +37,24 @@ class Hopper:
     chunk_alignment: ClassVar[int] = ROW_GROUP
     shared_block: ClassVar[int] = BLOCK
 
+    # These ops need no tuning, so the kernels' own functions serve.
+    quantize = staticmethod(quantize)
+    rms_norm = staticmethod(rms_norm)
+    rotate_and_store = staticmethod(rotate_and_store)
+    normalise = staticmethod(normalise)
+
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         (width, depth), dtype = down_weight.shape, down_weight.dtype
         problem = Problem(rows, (width,), depth, dtype=dtype.name)
         return estimated_us(problem, tiles_for(problem, self.sms), self.sms) >= EARLY_START_US
 
     def pack(self, weight: jax.Array) -> jax.Array:
-        """Also for quantised rows, whose depth must match."""
+        """Pads an 8-bit operand's depth to whole FP8 sums. Quantised rows go through it too, to match."""
         spare = -weight.shape[1] % FP8_SUM_LENGTH if weight.dtype.itemsize == 1 else 0
         return jnp.pad(weight, [(0, 0), (0, spare)]) if spare else weight
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return weight.at[ids].get(mode="clip")
-
-    def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
-        return quantize(x, quantizer, live)
 
     def _matmul(
         self,
@@ -85,18 +88,8 @@ class Hopper:
     ) -> jax.Array:
         return self._matmul(x, [gate, up], live, out_dtype, gated=True)
 
-    def rms_norm(
-        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
-    ) -> Any:
-        return rms_norm(x, weight, eps, live, quantizer)
-
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), dtype)
-
-    def rotate_and_store(
-        self, projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
-    ) -> tuple[jax.Array, jax.Array]:
-        return rotate_and_store(projected, slots, cache, heads)
 
     def plan_sharing(
         self, ranges: Sequence[SharedRange], lowest: np.ndarray, rows: int, heads: Heads, max_length: int
@@ -136,6 +129,3 @@ class Hopper:
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads
     ) -> State:
         return attend_ranges(q, cache, page_table, ranges, heads, self.sms)
-
-    def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:
-        return normalise(state, heads, dtype)

@@ -86,7 +86,7 @@ class ConsumerPair(NamedTuple):
             at_edge, visible = masking
             scores = lax.cond(at_edge, lambda x: jnp.where(visible(), x, -jnp.inf), lambda x: x, scores)
         weights, state = softmax.weigh(state, scores, queries.dtype)
-        # The softmax belongs before our turn.
+        # Keeps the compiler from moving the softmax into our turn, where it would idle the tensor cores.
         weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
         plgpu.barrier_wait(values.full.at[stage])
         self._take_turn()  # a turn is this block's values, then the next block's scores

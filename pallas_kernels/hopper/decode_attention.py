@@ -12,19 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import (
-    ROW_GROUP,
-    WGMMA_ROWS,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    deal,
-    let_next_start,
-)
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, deal
 from pallas_kernels.hopper.decode_plan import DecodePlan
 from pallas_kernels.hopper.fold import FEW_ROWS, fold_parts
 from pallas_kernels.hopper.kv_ring import STAGES, Ring, copy_if, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.stored_state import ACC_WIDTH, STATE_WIDTH, load_state, store_state, unpacked
 from pallas_kernels.spans import KeyRanges
@@ -78,18 +70,18 @@ def _attend_parts(
     """Each part's stored state. A part that has none writes its row's result to `out_ref`."""
     _, kv_heads, height, dim = q.shape
     sms = min(sms, len(work) * kv_heads)
-    # Smaller copies read less of a last page's unused end, but take longer to issue.
-    many = rows > FEW_ROWS
-    piece_keys = min(cache.shape[3], 16 if many else BLOCK)
-    # The producer fetches the states that a part resumes, if shared memory has room for them.
+    # With many rows, small copies skip most of a last page's unused end. With few, issuing them costs more.
+    skips = rows > FEW_ROWS
+    piece_keys = min(cache.shape[3], 16 if skips else BLOCK)
+    # Rows of shared memory into which the producer fetches the two states that a part resumes, if they fit.
     landing = 2 * height if shared is not None and height == ROW_GROUP else 0
-    # A group's heads, and the first of the tensor cores' rows that they take. Two warps share 16 heads.
+    # Each copy of queries: first head, count, and first row in the tensor cores. 16 heads go to two warps.
     pieces = [(0, height, 0)]
     if height == 2 * ROW_GROUP and shared is None:
         pieces = [(0, ROW_GROUP, 0), (ROW_GROUP, ROW_GROUP, WGMMA_ROWS // 2)]
 
     def without_padding(x: jax.Array) -> jax.Array:
-        """Half of a thread's values are in rows 8 to 15. As constants, they take no time and no register."""
+        """Zeroes rows 8 to 15 of every 16, if they are padding. As constants, they need no registers."""
         row = plgpu.broadcasted_iota(jnp.int32, x.shape, 0, layout=softmax.WGMMA)
         return jnp.where(row & ROW_GROUP == 0, x, 0.0) if pieces[0][1] == ROW_GROUP else x
 
@@ -101,7 +93,7 @@ def _attend_parts(
         sm = lax.axis_index("sm")
         let_next_start()
 
-        @pl.when(many and lax.axis_index("wg") == 0)
+        @pl.when(skips and lax.axis_index("wg") == 0)
         def clear_values() -> None:
             for stage in range(STAGES):
                 values.smem[stage] = plgpu.layout_cast(jnp.zeros((BLOCK, dim), q.dtype), softmax.WGMMA)
@@ -152,18 +144,8 @@ def _attend_parts(
 
             @pl.loop(begin, end)
             def _(block: jax.Array) -> None:
-                stage = (done + block - begin) & 1
-                fetch_block(
-                    cache_ref,
-                    table_ref.at[sequence],
-                    head,
-                    block,
-                    last,
-                    [keys, values],
-                    stage,
-                    piece_keys,
-                    skips=many,
-                )
+                stage, pages = (done + block - begin) & 1, table_ref.at[sequence]
+                fetch_block(cache_ref, pages, head, block, last, [keys, values], stage, piece_keys, skips)
 
             return done + end - begin
 
@@ -272,10 +254,7 @@ def _attend_parts(
             plgpu.Barrier(num_arrivals=2),
             plgpu.Barrier(),
         ],
-        grid=(sms,),
-        grid_names=("sm",),
-        num_threads=2,
-        thread_name="wg",
         name="decode",
-        params=compiler_params(),
+        grid={"sm": sms},
+        warpgroups=2,
     )

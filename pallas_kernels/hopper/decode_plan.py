@@ -56,6 +56,5 @@ def plan_decode(
         work += [jnp.where(part == 0, resume[row, column], -1) for column in (1, 2)]
     # Rows that share a prefix then read its pages at the same time, and all but one find them in L2.
     order = jnp.lexsort((first_key, jnp.where(state < used, first_key - last_key, 1)))
-    return DecodePlan(
-        jnp.stack(work, axis=1)[order], jnp.stack([running_total(counts) - counts, counts], axis=1)
-    )
+    longest_first = jnp.stack(work, axis=1)[order]
+    return DecodePlan(longest_first, jnp.stack([running_total(counts) - counts, counts], axis=1))

@@ -13,14 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import EMPTY, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import (
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    grouped,
-    let_next_start,
-)
+from pallas_kernels.hopper.common import Ref, grouped
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.stored_state import ACC_WIDTH, TOP, TOTAL, packed
 
 FEW_ROWS = 16  # up to here latency decides the time, and beyond it bandwidth
@@ -65,9 +59,8 @@ def _fold_rows(
             return [reduce(softmax.fold, own, state) for own, state in zip(loaded, folded, strict=True)]
 
         empty = [State(_spread(0), _spread(EMPTY), _spread(0)) for _ in range(together)]
-        for head, state in enumerate(
-            lax.fori_loop(0, lax.div(count + (unroll - 1), unroll), some_parts, empty)
-        ):
+        folds = lax.fori_loop(0, lax.div(count + (unroll - 1), unroll), some_parts, empty)
+        for head, state in enumerate(folds):
             finish(refs, row, kv_head, within + head, state)
 
     def fold_kernel(refs: Any, parts_ref: Ref, _: None) -> None:
@@ -80,10 +73,8 @@ def _fold_rows(
             first, count = parts_ref[row, 0], parts_ref[row, 1]
             pl.when(count >= fewest)(lambda: fold_row(refs, row, first, count))
 
-    grid, names = (len(parts) // each, heads.query // together), ("rows", "heads")
-    call_kernel(
-        fold_kernel, (inputs, parts), None, grid=grid, grid_names=names, name=name, params=compiler_params()
-    )
+    grid = {"rows": len(parts) // each, "heads": heads.query // together}
+    call_kernel(fold_kernel, (inputs, parts), None, name=name, grid=grid)
 
 
 def fold_parts(states: jax.Array, parts: jax.Array, heads: Heads, out_ref: Ref, fewest: int) -> None:

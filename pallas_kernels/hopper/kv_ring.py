@@ -15,6 +15,8 @@ STAGES = 2
 
 
 class Ring(NamedTuple):
+    """Buffers, called stages, that are used in turn. Each has a barrier for full, and one for free."""
+
     smem: Ref
     full: Ref
     free: Ref
@@ -65,11 +67,8 @@ def fetch_block(
     for kind, ring in enumerate(rings):
         plgpu.barrier_wait(ring.free.at[stage])
         for i, (page, keys) in enumerate(places):
-            copy = (
-                cache.at[page, kind, head, keys],
-                ring.smem.at[stage, pl.ds(i * piece_keys, piece_keys)],
-                ring.full.at[stage],
-            )
+            source, rows = cache.at[page, kind, head, keys], pl.ds(i * piece_keys, piece_keys)
+            copy = source, ring.smem.at[stage, rows], ring.full.at[stage]
             if skips and i:
                 copy_if(block * count + i <= last_piece, *copy)
             else:

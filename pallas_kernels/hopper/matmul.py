@@ -20,20 +20,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import SKIP_PADDING_FROM, Projection
 from pallas_kernels.hopper import epilogue
-from pallas_kernels.hopper.common import (
-    WGMMA_ROWS,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    let_next_start,
-    swizzled,
-)
+from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, swizzled
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.tiles import FP8_SUM_LENGTH, Tiles
 from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
-SCATTERED_ROWS = 128  # beyond this many, the next matmul loses more than it gains: see `let_next_start`
+EARLY_START_ROWS = 128  # above this many rows, SwiGLU does not call `let_next_start`, which says why
 
 
 def matmul(
@@ -54,10 +47,10 @@ def matmul(
     operands: Any = x if isinstance(x, Quantized) else (x, None, None)
     (rows, depth), dtype = operands[0].shape, operands[0].dtype
     widths = [len(projection.weight) for projection in projections[: 1 if gated else None]]
-    height = min(rows, tiles.m)  # a tile's other rows are the next stages', and their results are dropped
+    height = min(rows, tiles.m)  # a taller tile reads on into the next stage, and drops those results
     share = tiles.share
     out_n = tiles.n // 2 if gated else tiles.n
-    piece, out_slots = tiles.out_staging(widths, gated, jnp.dtype(out_dtype).itemsize)
+    piece, out_buffers = tiles.out_staging(widths, gated, jnp.dtype(out_dtype).itemsize)
     steps = depth // tiles.k
     stages = min(tiles.stages, steps + 1)
     starts = [*itertools.accumulate(widths, initial=0)]
@@ -69,7 +62,7 @@ def matmul(
     band = min(row_tiles, BAND_ROWS // (tiles.m * tiles.cluster_m))
 
     skips_padding = rows >= SKIP_PADDING_FROM
-    # These steps' weights do not wait for the inputs. More of them would hold up the first inputs.
+    # The first steps' weights are fetched before the inputs are ready. More would delay the first inputs.
     early_steps = 0 if skips_padding else min(stages, -(-steps // 4))
     # A block that moves registers holds all of its SM's, and so keeps the next kernel out.
     moves_registers = tiles.consumers == 2 and (share * tiles.n > WGMMA_ROWS * 128 or dtype.itemsize == 1)
@@ -98,7 +91,7 @@ def matmul(
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         in_cluster: dict[str, Any] = {"cm": 0, "cn": 0} | {name: lax.axis_index(name) for name in cluster}
         live_tiles: Any = jnp.int32(row_tiles)
-        if not (gated and rows > SCATTERED_ROWS):
+        if not (gated and rows > EARLY_START_ROWS):
             let_next_start()
         if skips_padding:
             await_inputs()
@@ -110,10 +103,8 @@ def matmul(
             top, within = lax.div(tile, band * column_tiles) * band, lax.rem(tile, band * column_tiles)
             band_height = jnp.minimum(band, live_tiles - top)
             down, across = top + lax.rem(within, band_height), lax.div(within, band_height)
-            return (
-                (down * tiles.cluster_m + in_cluster["cm"]) * height,
-                *place(across * tiles.cluster_n + in_cluster["cn"]),
-            )
+            row = (down * tiles.cluster_m + in_cluster["cm"]) * height
+            return row, *place(across * tiles.cluster_n + in_cluster["cn"])
 
         def fetch(source: Ref, target: Ref, stage: jax.Array, shared_along: str) -> None:
             axes = shared_along if shared_along in cluster else None
@@ -156,9 +147,8 @@ def matmul(
                         produce(nth, row, [w_ref], column - start)
 
             # Every arrival must be awaited before the block ends.
-            pl.loop(0, jnp.minimum(own_tiles * steps, stages))(
-                lambda stage: plgpu.barrier_wait(free.at[stage])
-            )
+            used_stages = jnp.minimum(own_tiles * steps, stages)
+            pl.loop(0, used_stages)(lambda stage: plgpu.barrier_wait(free.at[stage]))
 
         def own_rows(stage: jax.Array) -> Ref:
             return x_smem.at[pl.ds(stage * height + wg * share, share)]
@@ -188,19 +178,15 @@ def matmul(
 
                 def product(at: int, k: int, acc: Ref) -> jax.Array:
                     own = own_rows(stage).at[:, pl.ds(k, FP8_SUM_LENGTH)]
-                    plgpu.wgmma(
-                        acc,
-                        own,
-                        w_smem.at[stage, pl.ds(at, width), pl.ds(k, FP8_SUM_LENGTH)].transpose((1, 0)),
-                    )
+                    weights = w_smem.at[stage, pl.ds(at, width), pl.ds(k, FP8_SUM_LENGTH)]
+                    plgpu.wgmma(acc, own, weights.transpose((1, 0)))
                     return acc[...]
 
                 totals = list(totals)
                 work = [*itertools.product(range(0, tiles.k, FP8_SUM_LENGTH), range(len(totals)))]
                 for k, i in work:
-                    partial_sum = pl.run_scoped(
-                        partial(product, i * width, k), plgpu.ACC((share, width), jnp.float32)
-                    )
+                    acc_type = plgpu.ACC((share, width), jnp.float32)
+                    partial_sum = pl.run_scoped(partial(product, i * width, k), acc_type)
                     if (k, i) == work[-1]:
                         plgpu.barrier_arrive(free.at[stage])
                     # Added now, so that the next partial sum may have its registers.
@@ -242,8 +228,8 @@ def matmul(
                     if gated:
                         up = finished(out_n + at, by_column[1][i])
                         result = result * up / (1 + jnp.exp2(result * -math.log2(math.e)))
-                    staging = out_smem.at[wg, i % out_slots]
-                    plgpu.wait_smem_to_gmem(out_slots - 1, wait_read_only=True)
+                    staging = out_smem.at[wg, i % out_buffers]
+                    plgpu.wait_smem_to_gmem(out_buffers - 1, wait_read_only=True)
                     staging[...] = result.astype(out_dtype)
                     plgpu.commit_smem()
                     columns = pl.ds(pl.multiple_of(column + at, piece), piece)
@@ -271,17 +257,14 @@ def matmul(
         [
             swizzled(((stages - 1) * height + tiles.consumers * share, tiles.k), dtype),
             swizzled((stages, tiles.n, tiles.k), dtype),
-            swizzled((tiles.consumers, out_slots, share, piece), out_dtype),
+            swizzled((tiles.consumers, out_buffers, share, piece), out_dtype),
             plgpu.Barrier(num_arrivals=3 if gated else 2, num_barriers=stages),
             free,
         ],
-        grid=(workers,),
-        grid_names=("worker",),
-        cluster=tuple(cluster.values()),
-        cluster_names=tuple(cluster),
-        num_threads=tiles.consumers + 1,
-        thread_name="wg",
         name="swiglu" if gated else "linear",
-        params=compiler_params(reduction_scratch_bytes=0),
+        grid={"worker": workers},
+        cluster=cluster,
+        warpgroups=tiles.consumers + 1,
+        reduction_scratch_bytes=0,
     )
     return out if sum_ref is None else jax.freeze(sum_ref)

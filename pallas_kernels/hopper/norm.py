@@ -10,15 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SKIP_PADDING_FROM
-from pallas_kernels.hopper.common import (
-    THREADS,
-    WGMMA_ROWS,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    let_next_start,
-)
+from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, static_scale, to_8_bits
 
 
@@ -52,8 +45,7 @@ def _by_row(
             await_inputs()
         pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 
-    options: dict[str, Any] = {"grid": (rows,), "grid_names": ("row",), "params": compiler_params()}
-    return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, name=name, **options)
+    return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, name=name, grid={"row": rows})
 
 
 def _rows_type(x: jax.Array, quantizer: Quantizer | None) -> Any:
@@ -90,7 +82,7 @@ def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
 
 
 def rms_norm(
-    x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None
+    x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
 ) -> Any:
     width = x.shape[1]
 

@@ -14,19 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import (
-    ROW_GROUP,
-    WGMMA_ROWS,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    deal,
-    let_next_start,
-    swizzled,
-)
+from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, deal, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair
-from pallas_kernels.hopper.kv_ring import Ring, fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types, ring_type
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.spans import Spans, query_tiles
 
@@ -54,17 +45,9 @@ def prefill_attention(
     packs, page_size = heads.query // packed, cache.shape[3]
 
     def prefill_kernel(
-        q_ref: Ref,
-        cache_ref: Ref,
-        table_ref: Ref,
-        work_ref: Ref,
-        out_ref: Ref,
-        queries: Ring,
-        keys: Ring,
-        values: Ring,
-        out_smem: Ref,
-        turn: Ref,
+        q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref, *scratch: Any
     ) -> None:
+        queries, keys, values, out_smem, turn = scratch
         sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
         pair = ConsumerPair(keys, values, turn)
         let_next_start()
@@ -101,10 +84,8 @@ def prefill_attention(
 
             @pl.loop(begin, blocks)
             def _(block: jax.Array) -> None:
-                stage = (done + block) & 1
-                fetch_block(
-                    cache_ref, table_ref.at[sequence], head, block, last, [keys, values], stage, page_size
-                )
+                stage, pages = (done + block) & 1, table_ref.at[sequence]
+                fetch_block(cache_ref, pages, head, block, last, [keys, values], stage, page_size)
 
             return done + blocks
 
@@ -126,13 +107,8 @@ def prefill_attention(
                 if heads.window:
                     at_edge |= lead + tokens > heads.window
                 starts_segment = (block > 0) & (lax.rem(block, SEGMENT // BLOCK) == 0)
-                return pair.attend_block(
-                    queries.smem.at[nth & 1, wg],
-                    stage,
-                    states,
-                    (starts_segment, softmax.fold),
-                    (at_edge, visible),
-                )
+                closing, masking = (starts_segment, softmax.fold), (at_edge, visible)
+                return pair.attend_block(queries.smem.at[nth & 1, wg], stage, states, closing, masking)
 
             states = lax.fori_loop(begin, blocks, step, (softmax.fresh(heads.dim), softmax.fresh(heads.dim)))
             plgpu.barrier_arrive(queries.free.at[nth & 1])
@@ -166,10 +142,7 @@ def prefill_attention(
             swizzled(tile, q.dtype),
             plgpu.Barrier(num_barriers=CONSUMERS),
         ],
-        grid=(sms,),
-        grid_names=("sm",),
-        num_threads=CONSUMERS + 1,
-        thread_name="wg",
         name="prefill",
-        params=compiler_params(),
+        grid={"sm": sms},
+        warpgroups=CONSUMERS + 1,
     )

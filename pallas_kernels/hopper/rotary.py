@@ -1,4 +1,4 @@
-"""Head norms, RoPE and the KV write in one pass. A block takes one KV head's share of a group of rows."""
+"""Head norms, RoPE and the KV write in one kernel. A block takes one KV head's share of a group of rows."""
 
 from typing import Any
 
@@ -9,17 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import HeadNorm, Heads, Projected
-from pallas_kernels.hopper.common import (
-    ROW_GROUP,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    grouped,
-    let_next_start,
-    load_as,
-    store_to,
-)
+from pallas_kernels.hopper.common import ROW_GROUP, Ref, grouped, load_as, store_to
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 
 Halves = list[jax.Array]  # of a head, for a group of rows, in float32
 
@@ -89,9 +80,8 @@ def rotate_and_store(
         (projected.qkv, projected.rope, slots, gains, cache_ref),
         jax.eval_shape(lambda qkv: grouped(qkv[:, : heads.query], heads), projected.qkv),
         [plgpu.SMEM((ROW_GROUP, 2, heads.dim), dtype)],
-        grid=(len(slots) // ROW_GROUP, heads.kv),
-        grid_names=("rows", "head"),
         name="rotary",
-        params=compiler_params(unsafe_no_auto_barriers=True),
+        grid={"rows": len(slots) // ROW_GROUP, "head": heads.kv},
+        unsafe_no_auto_barriers=True,
     )
     return q, jax.freeze(cache_ref)

@@ -1,4 +1,4 @@
-"""Attention to the keys that several one-token rows share: one pass, with the rows' queries side by side."""
+"""Attention to the keys that several one-token rows share, read once with the rows' queries side by side."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,19 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import (
-    WGMMA_ROWS,
-    Ref,
-    await_inputs,
-    call_kernel,
-    compiler_params,
-    let_next_start,
-    load_as,
-    swizzled,
-)
+from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, load_as, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair, States
 from pallas_kernels.hopper.fold import fold_shared
 from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types
+from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedPlan, SharedSizes
 from pallas_kernels.hopper.stored_state import STATE_WIDTH, store_state
@@ -135,14 +127,10 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
         pair.run(lambda: lax.fori_loop(*own_items, produce, jnp.int32(0)), consumer)
 
     tile = CONSUMERS, WGMMA_ROWS, heads.dim
+    work = plan.lanes, plan.items, plan.members, placed.sequences, placed.lowest, placed.latest
     states = call_kernel(
         shared_kernel,
-        (
-            q,
-            cache,
-            page_table,
-            (plan.lanes, plan.items, plan.members, placed.sequences, placed.lowest, placed.latest),
-        ),
+        (q, cache, page_table, work),
         jax.ShapeDtypeStruct((heads.kv, sizes.state_count, STATE_WIDTH), jnp.float32),
         [
             plgpu.SMEM(tile, q.dtype),
@@ -151,11 +139,8 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
             *kv_ring_types(cache, page_size, CONSUMERS),
             plgpu.Barrier(num_barriers=CONSUMERS),
         ],
-        grid=(sizes.lanes, heads.kv),
-        grid_names=("lane", "head"),
-        num_threads=CONSUMERS + 1,
-        thread_name="wg",
         name="shared",
-        params=compiler_params(),
+        grid={"lane": sizes.lanes, "head": heads.kv},
+        warpgroups=CONSUMERS + 1,
     )
     return fold_shared(states, plan.states, plan.parts, plan.resume, heads)

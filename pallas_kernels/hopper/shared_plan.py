@@ -1,8 +1,9 @@
 """How the ranges of keys that rows share are dealt out to the SMs. It runs on the host, and changes no bit.
 
-A pack is as many of a range's rows as fill a block's queries. A lane is one SM for each KV head, and gets
-an equal stretch of the packs' segments, as items. An item leaves each segment's softmax states in a slab
-of memory, except that it folds the segments with which its rows begin.
+- A pack is as many of a range's rows as fill one block's queries.
+- A lane is one SM for each KV head. Packs are cut into items, so that all lanes get equal work.
+- A slab holds one segment's softmax states for one item. The segments with which its rows begin are folded
+  first, and so take only one.
 """
 
 import math
@@ -110,7 +111,7 @@ def _packs(ranges: Sequence[SharedRange], lowest: list[int], size: int) -> Itera
 
 
 def _stored(pack: Pack) -> range:
-    """The segments after which it stores its states. The fold is not associative, so only a leader folds."""
+    """The segments whose states it stores. The fold is not associative, so it may fold only if it leads."""
     first = pack.first // SEGMENT
     return range(max(first, pack.end // SEGMENT - 1) if pack.leads else first, -(-pack.end // SEGMENT))
 
@@ -177,10 +178,8 @@ class SharedReads:
         folds[:] = np.select([count > 1, count == 1], [own_place, plan.states.take(first, mode="clip")], -1)
         open_states[:] = -1
         open_states[rows[is_open[item]]] = (first_state + whole[item] * SLAB_ROWS)[is_open[item]]
-        self._items, self._members = (
-            Item(*plan.items[: len(pieces)].T[:, :, None]),
-            plan.members[: len(pieces)],
-        )
+        self._items = Item(*plan.items[: len(pieces)].T[:, :, None])
+        self._members = plan.members[: len(pieces)]
 
     def keys_saved(self, lowest: np.ndarray) -> int:
         items, members = self._items, self._members

@@ -22,9 +22,8 @@ def store_state(ref: Ref, state: State) -> None:
     """Into 64 rows."""
     column = _tail_column()
     store_to(ref.at[:, : state.acc.shape[1]], state.acc)
-    store_to(
-        ref.at[:, TOP:], jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
-    )
+    tail = jnp.where(column == TOP, per_row(state.top, column), per_row(state.total, column))
+    store_to(ref.at[:, TOP:], tail)
 
 
 def load_state(ref: Ref, dim: int) -> State:

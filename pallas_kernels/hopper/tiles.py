@@ -67,10 +67,10 @@ def _fits_registers(problem: Problem, tiles: Tiles) -> bool:
     m, n, alone = tiles.m, tiles.n, tiles.resident == 1
     if m > WGMMA_ROWS and not alone:
         return False
-    if problem.itemsize == 1:  # scales need registers too, and so do FP8's sums, which come in equal spans
+    if problem.itemsize == 1:  # scales need registers too, and so do FP8's sums, made in equal parts
         widest = 256 if m == 128 else 128 if alone and m != 192 else 64
-        span = WGMMA_ROWS * 128 // tiles.share
-        return m >= WGMMA_ROWS and n <= widest and (n <= span or n % span == 0)
+        part = WGMMA_ROWS * 128 // tiles.share
+        return m >= WGMMA_ROWS and n <= widest and (n <= part or n % part == 0)
     return n <= 128 or (m <= 128 and alone)
 
 

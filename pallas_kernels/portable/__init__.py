@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels.backend import Heads, Projected, Projection, SharedRange, SharedWork, State
+from pallas_kernels.backend import Heads, Projection, SharedRange, SharedWork, State
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
@@ -33,6 +33,8 @@ class Portable:
     chunk_alignment: ClassVar[int] = 1
     shared_block: ClassVar[int] = 0
 
+    rotate_and_store = staticmethod(rotate_and_store)
+
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         return False
 
@@ -47,9 +49,8 @@ class Portable:
         if quantizer.scale is None:
             scale, zero = scale_and_zero([wide], quantizer, axis=1)
         else:
-            scale, zero = jax.tree.map(
-                lambda value: jnp.tile(value, len(x)), (quantizer.scale, quantizer.zero)
-            )
+            stored = quantizer.scale, quantizer.zero
+            scale, zero = jax.tree.map(lambda value: jnp.tile(value, len(x)), stored)
             scale = static_scale(scale, [wide], axis=1)
         values = to_8_bits(wide, scale[:, None], None if zero is None else zero[:, None], quantizer.dtype)
         return Quantized(values, scale, zero)
@@ -92,11 +93,6 @@ class Portable:
         # Stored as integers, since on a CPU a bfloat16 scatter copies its whole operand.
         bits = jnp.dtype(f"u{jnp.dtype(dtype).itemsize}")
         return jax.ShapeDtypeStruct((pages, 2, heads.kv, page_size, heads.dim), bits)
-
-    def rotate_and_store(
-        self, projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
-    ) -> tuple[jax.Array, jax.Array]:
-        return rotate_and_store(projected, slots, cache, heads)
 
     @property
     def _tile_tokens(self) -> int:

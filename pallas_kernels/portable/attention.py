@@ -71,9 +71,8 @@ def attend(
             at = jnp.minimum(block * BLOCK + jnp.arange(0, BLOCK, piece_keys), last)[:, None]
             page = page_table[sequence[:, None], at // page_size]
             head = (page * 2 + kind) * kv_heads + jnp.arange(kv_heads)[:, None]
-            stored = pieces.at[head * (page_size // piece_keys) + at % page_size // piece_keys].get(
-                mode="clip"
-            )
+            piece = head * (page_size // piece_keys) + at % page_size // piece_keys
+            stored = pieces.at[piece].get(mode="clip")
             return stored.view(q.dtype).astype(jnp.float32).reshape(lanes, kv_heads, BLOCK, dim)
 
         def one_block(block: jax.Array, state: State) -> State:

@@ -20,11 +20,12 @@ from jaxinfer.runtime.workspace import Workspace
 from pallas_kernels.spans import running_total
 
 NO_DRAFT = -1  # a token that no draw equals
+Logits = tuple[jax.Array, Targets]  # with the token that each row predicts
 
 
 class Drafter(ABC):
     taps: tuple[int, ...] = ()  # the model's layers whose input it needs
-    reads_final_states = False  # of all rows, and not only of those that draw a token
+    reads_final_states = False  # whether it needs the last layer's output for rows that draw no token too
     weights: Weights | None = None
 
     def __init__(self, programs: Programs, sampler: Sampler, layout: Layout) -> None:
@@ -51,10 +52,7 @@ class Drafter(ABC):
         """Calls on padding alone that, together, run every program of `propose`."""
 
     def _draw_drafts(
-        self,
-        workspace: Workspace,
-        step: Step,
-        logits_of: Callable[[int, list[int]], tuple[jax.Array, Targets]],
+        self, workspace: Workspace, step: Step, logits_of: Callable[[int, list[int]], Logits]
     ) -> None:
         """One pass for each draft, over the seats that want it. The model's own sampler and noise draw it."""
         requests = {request for request, _ in step.drafts}
@@ -63,9 +61,7 @@ class Drafter(ABC):
             wanted = (request.progress.seat for request, count in step.drafts if count > index)
             seats = [seat for seat in wanted if seat is not None]
             logits, targets = logits_of(index, seats)
-            workspace.seats, _, _ = self._sampler.sample(
-                workspace.run, logits, workspace.seats, targets, needs
-            )
+            workspace.seats = self._sampler.sample(workspace.run, logits, workspace.seats, targets, needs)[0]
 
 
 def accept(

@@ -4,15 +4,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-
-from jaxinfer.engine.scheduler import Step
+from jaxinfer.engine.scheduler import SeatSpan, Step
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, Memory
-from jaxinfer.runtime.drafting.base import Drafter
+from jaxinfer.runtime.drafting.base import Drafter, Logits
 from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
 from jaxinfer.runtime.sampling.sampler import Sampler
-from jaxinfer.runtime.step_rows import Targets, pack_batch
+from jaxinfer.runtime.step_rows import pack_batch
 from jaxinfer.runtime.workspace import Workspace
 
 
@@ -42,21 +40,18 @@ class DraftModel(Drafter):
         calls += [partial(self._run, spans=[], bucket=bucket) for bucket in self._layout.buckets]
         return calls + [partial(self._head, rows=0, size=size) for size in self._layout.draft_buckets]
 
-    def _logits(self, workspace: Workspace, index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
+    def _logits(self, workspace: Workspace, index: int, seats: list[int]) -> Logits:
         # If all the last drafts were accepted, the last of them has not been through this decoder yet.
         places = [(seat, shift) for shift in ([index] if index else [0, -1]) for seat in seats]
         spans = [(seat, row, 1, shift) for row, (seat, shift) in enumerate(places)]
         self._run(workspace, spans, self._layout.bucket_for(len(spans), decode_only=True))
         return self._head(workspace, len(seats), smallest_fit(self._layout.draft_buckets, len(seats)))
 
-    def _run(
-        self, workspace: Workspace, spans: Sequence[tuple[int | None, int, int, int]], bucket: Bucket
-    ) -> None:
+    def _run(self, workspace: Workspace, spans: Sequence[SeatSpan], bucket: Bucket) -> None:
         batch = pack_batch(spans, len(spans) * bucket.decode_only, self._layout.span_capacity(bucket))
         args = workspace.draft_memory, workspace.seats, self._programs.upload(batch), bucket
         workspace.seats = self._decoder.run(workspace.run, *args, advance=False, read=[]).seats
 
-    def _head(self, workspace: Workspace, rows: int, size: int) -> tuple[jax.Array, Targets]:
-        return self._decoder.logits(
-            workspace.run, workspace.draft_memory, list(range(rows)), size, self._vocab_size
-        )
+    def _head(self, workspace: Workspace, rows: int, size: int) -> Logits:
+        memory = workspace.draft_memory
+        return self._decoder.logits(workspace.run, memory, list(range(rows)), size, self._vocab_size)

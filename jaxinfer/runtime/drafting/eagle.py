@@ -1,7 +1,7 @@
 """Drafts with an EAGLE head, from the model's own hidden states.
 
-Slot p of its KV holds the pair (state p - 1, token p), and each page keeps the state of its last computed
-position. A page thus depends on its own prefix alone, and a prefix hit brings all that drafting needs.
+Its KV at position p comes from the model's state at p - 1 and the token at p, and each page keeps the state
+of its last computed position. A page thus depends on its own prefix alone, so a prefix hit brings all of it.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import Part
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bits_dtype, cache_spec, signature
-from jaxinfer.runtime.drafting.base import Drafter
+from jaxinfer.runtime.drafting.base import Drafter, Logits
 from jaxinfer.runtime.forward import Arrays
 from jaxinfer.runtime.layout import Layout, smallest_fit
 from jaxinfer.runtime.sampling.sampler import Sampler
@@ -60,13 +60,12 @@ class Eagle(Drafter):
     def allocate(self) -> EagleMemory:
         decoder, layout = self._config.decoder, self._layout
         memory = allocate_memory(self._programs, decoder, self._build, layout, layout.draft_buckets[-1])
-        page_states = self._programs.zeros(
-            (layout.limits.pages, decoder.hidden_size), bits_dtype(self._build)
-        )
+        shape = layout.limits.pages, decoder.hidden_size
+        page_states = self._programs.zeros(shape, bits_dtype(self._build))
         return EagleMemory(memory.caches[0], page_states, memory.states.hidden, memory.rope)
 
     def propose(self, workspace: Workspace, step: Step) -> None:
-        def logits_of(index: int, seats: list[int]) -> tuple[jax.Array, Targets]:
+        def logits_of(index: int, seats: list[int]) -> Logits:
             return self._logits(workspace, index, seats, smallest_fit(self._layout.draft_buckets, len(seats)))
 
         if step.drafts:
@@ -93,9 +92,7 @@ class Eagle(Drafter):
         own = self._own.select(self._types)
         return EagleWeights(own, borrow(parts.embedding_types), borrow(parts.head_types), memory.rope)
 
-    def _logits(
-        self, workspace: Workspace, index: int, seats: list[int], size: int
-    ) -> tuple[jax.Array, Targets]:
+    def _logits(self, workspace: Workspace, index: int, seats: list[int], size: int) -> Logits:
         memory, spans = workspace.draft_memory, [(seat, row, 1, index) for row, seat in enumerate(seats)]
         memory.cache, memory.carried, logits, targets = workspace.run(
             ("draft", self._signature, size),
@@ -146,7 +143,7 @@ class Eagle(Drafter):
             seats.pages[step.seat, position // self._page_size],
             len(page_states),
         )
-        # An open page's state is about to be replaced. A full one's may come from this very step.
+        # Read a partial page's state before this step replaces it, and a full page's afterwards.
         in_open_page = page_states[before]
         page_states = page_states.at[page].set(states, mode="drop")
         stored = jnp.where((position % self._page_size == 0)[:, None], page_states[before], in_open_page)
@@ -165,16 +162,14 @@ class Eagle(Drafter):
         rows, decoder = len(batch) // 4, self._config.decoder
         step, window = StepRows(batch, seats.computed, rows, decode_only=True), decoder.layers[0].window
         head, embedded, context = self._inputs(weights, seats, step, step.position)
-        # Slot 0 has no state to pair with, and imported pages have no KV of ours.
+        # Position 0 has no state to pair with, and imported pages have no KV of ours.
         spans = step.spans._replace(blind=seats.computed[step.seat, 1] + 1)
-        plan = self._build.context.plan(
-            spans, rows, attention_heads(decoder, window=window), decode_only=True
-        )
+        heads = attention_heads(decoder, window=window)
+        plan = self._build.context.plan(spans, rows, heads, decode_only=True)
         stored = page_states[self._page_before(seats, step.seat, step.position)]
         states = jnp.where((step.ahead == 0)[:, None], stored, carried[:rows]).view(self._build.dtype)
-        hidden, states, cache = head(
-            embedded, states, cache, seats.pages, context._replace(plans={window or 0: plan})
-        )
+        context = context._replace(plans={window or 0: plan})
+        hidden, states, cache = head(embedded, states, cache, seats.pages, context)
         logits = head.logits(hidden, self._model.parts.head.bind(weights.head), step.live)
         targets = Targets(jnp.where(step.real, step.seat, -1), step.position + 1)
         states = states.view(carried.dtype)

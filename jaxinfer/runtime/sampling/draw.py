@@ -31,8 +31,8 @@ def draw(
 ) -> tuple[jax.Array, jax.Array]:
     """Stores each row's token in its seat, where the next step finds it.
 
-    The host gets NOT_FINITE in place of a token whose logits hold NaN or +inf. Those win any argmax, and
-    spoil the peak or else survive it, so no pass has to look for them.
+    The host gets NOT_FINITE in place of a token whose logits hold NaN or +inf. Such a value wins any argmax,
+    so checking the largest logit and the drawn one is enough to find it.
     """
     scores, sound = logits, jnp.array(True)
     if noisy:

@@ -3,7 +3,7 @@
 Each is its own program, and runs only if some row needs it. It leaves the other rows' bits alone. A stage
 reads a row's history from its seat and keeps no state, so scoring a token sees what drawing it saw.
 
-The temperature needs no pass of its own: the filters and the draw scale the logits as they read them. No
+The temperature needs no stage of its own: the filters and the draw scale the logits as they read them. No
 stage hides a NaN or a +inf, by which the draw and the report know that the model's values overflowed.
 """
 
@@ -30,7 +30,7 @@ def floats(options: jax.Array, targets: Targets, column: int, count: int = 1) ->
 
 
 def _saturated(changed: jax.Array, logits: jax.Array) -> jax.Array:
-    """A ban stays a ban, a fault stays a fault, and nothing else becomes infinite."""
+    """Logits that are not finite, being banned or faulty, stay as they are. The others stay finite."""
     return jnp.where(jnp.isfinite(logits), jnp.clip(changed, -_LARGEST, _LARGEST), logits)
 
 
@@ -66,9 +66,8 @@ def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets:
 
     too_early = position < read(Option.MIN_LENGTH)
     early = listed(read(Option.EARLY_BANNED, MAX_EARLY_BANNED), Option.EARLY_BANNED_COUNT, too_early)
-    words = read(Option.BAD_WORDS, BAD_WORD_SPELLINGS * MAX_BAD_WORD_TOKENS).reshape(
-        rows, BAD_WORD_SPELLINGS, -1
-    )
+    words = read(Option.BAD_WORDS, BAD_WORD_SPELLINGS * MAX_BAD_WORD_TOKENS)
+    words = words.reshape(rows, BAD_WORD_SPELLINGS, -1)
     before = position - jnp.arange(1, MAX_BAD_WORD_TOKENS)
     recent = jnp.where(before >= read(Option.PROMPT_LENGTH), tokens[targets.seat[:, None], before], -1)
     begun = ((words[:, :, 1:] == recent[:, None]) | (words[:, :, 1:] == -1)).all(-1)
@@ -86,9 +85,8 @@ def penalise(
     in_prompt = index < integers(options, targets, Option.PROMPT_LENGTH)
     in_output = ~in_prompt & (index < targets.position[:, None])
     # The lowest bit says that the prompt has a token, and the others count it in the output.
-    seen = (
-        jnp.zeros(logits.shape, jnp.int32).at[row, jnp.where(in_prompt, past, vocab_size)].set(1, mode="drop")
-    )
+    seen = jnp.zeros(logits.shape, jnp.int32)
+    seen = seen.at[row, jnp.where(in_prompt, past, vocab_size)].set(1, mode="drop")
     seen = seen.at[row, jnp.where(in_output, past, vocab_size)].add(2, mode="drop")
 
     repetition, frequency, presence = (
@@ -124,7 +122,7 @@ def keep_top_p(
     peak = tempered(logits.max(1, keepdims=True), options, targets)
     weights = jnp.exp(tempered(logits, options, targets) - peak)
     masses = jnp.round(weights * ((2**_MASS_BITS - 128) / total_weight(weights))).astype(jnp.uint32)
-    masses = lax.optimization_barrier(masses)  # computed once, not in every pass of the search
+    masses = lax.optimization_barrier(masses)  # computed once, not in every round of the search
     total = masses.sum(1, keepdims=True)
     needed = jnp.clip(jnp.ceil(total.astype(jnp.float32) * p).astype(jnp.uint32), 1, total)
     return _only((p == 1) | (masses >= _cutoff(masses, masses, needed, _MASS_BITS, wide)), logits)
@@ -142,7 +140,7 @@ def _cutoff(
 ) -> jax.Array:
     """The largest key whose mass, with all those above it, reaches `needed`. Ties with it all survive.
 
-    Integers add up in any order. A wide search settles several bits in each pass over memory, which suits
+    Integers add up in any order. A wide search settles several bits each time it reads them, which suits
     a GPU, and finds the same key.
     """
 

@@ -10,7 +10,7 @@ from jax import lax
 from jaxinfer.engine.engine import NOT_FINITE
 from jaxinfer.runtime.step_rows import Targets
 
-_GROUP = 64  # logits that the first round of top-k stands for by their maximum
+_GROUP = 64  # top-k first compares the maxima of groups of this many logits
 
 
 class Report(NamedTuple):
@@ -21,14 +21,12 @@ class Report(NamedTuple):
 
 
 def row_sums(terms: Sequence[jax.Array]) -> list[jax.Array]:
-    """The sums of several integer arrays, as columns. Asked for together, a GPU makes one pass for all."""
+    """The sums of several integer arrays, as columns. Asked for together, they take a GPU one kernel."""
     if jax.default_backend() == "cpu":
         return [term.sum(1, keepdims=True) for term in terms]
     zeros = [jnp.zeros((), term.dtype) for term in terms]
-    return [
-        total[:, None]
-        for total in lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (1,))
-    ]
+    totals = lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), (1,))
+    return [total[:, None] for total in totals]
 
 
 def total_weight(weights: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ class Sampler:
         self._last: tuple[Purpose | None, set[Request], Needs] = None, set(), Needs(Purpose.DRAW)
 
     def needs(self, purpose: Purpose, requests: set[Request]) -> Needs:
-        """Decode steps mostly ask again for the same requests. Only a history then grows."""
+        """Reuses its last answer for the same requests, unless penalties read their growing history."""
         if (purpose, requests) != self._last[:2] or self._last[2].history:
             self._last = purpose, requests, self._find_needs(purpose, requests)
         return self._last[2]
@@ -74,18 +74,16 @@ class Sampler:
             wanted |= Stage.MIN_P * any(p.min_p for p in sampled)
             wanted |= Stage.TOP_K * any(p.top_k > 1 for p in sampled)
             wanted |= Stage.TOP_P * any(p.top_p < 1 for p in sampled)
-            wanted |= Stage.TEMPER * (
-                self._processed and any(p.temperature != 1 or p.top_k == 1 for p in sampled)
-            )
+            if self._processed:
+                wanted |= Stage.TEMPER * any(p.temperature != 1 or p.top_k == 1 for p in sampled)
         history = min(max(penalised, default=0), self._layout.max_length)
         return Needs(purpose, Stage(wanted), bool(sampled), history, top)
 
     def buckets(self, needs: Needs) -> tuple[int, ...]:
         """The slice heights for such rows. Logits that are only read may come in taller slices."""
-        only_read = (
-            needs.purpose is not Purpose.DRAW and not needs.stages and (needs.top or 0) <= TOP_BUCKETS[2]
-        )
-        return (*self._layout.sample_buckets, *[self._layout.scored_rows] * only_read)
+        if needs.purpose is Purpose.DRAW or needs.stages or (needs.top or 0) > TOP_BUCKETS[2]:
+            return self._layout.sample_buckets
+        return (*self._layout.sample_buckets, self._layout.scored_rows)
 
     def every_program(self) -> Iterator[tuple[int, Needs]]:
         """Slices that, together, run all that any request can need."""
@@ -123,8 +121,5 @@ class Sampler:
         top = smallest_fit(self._tops, needs.top)
         describe = partial(report, top=top, normalise=self._normalise)
         reported = apply(Stage.TEMPER, stages.temper) if self._processed else raw
-        return (
-            seats,
-            tokens,
-            run(("report", rows, top, self._normalise), describe, reported, seats.tokens, targets),
-        )
+        key = "report", rows, top, self._normalise
+        return seats, tokens, run(key, describe, reported, seats.tokens, targets)
