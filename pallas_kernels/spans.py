@@ -83,4 +83,6 @@ def query_tiles(spans: Spans, chosen: jax.Array, size: int, capacity: int, windo
     first_key = spans.first_visible(window)[span]
     if window:
         first_key = jnp.maximum(first_key, first - window + 1)
-    return QueryTiles(*(field[order] for field in (spans.sequence[span], row, first, last, first_key)), used)
+    return QueryTiles(
+        spans.sequence[span][order], row[order], first[order], last[order], first_key[order], used
+    )
