@@ -3,10 +3,9 @@
 The step times are estimates from the constants below. None of this has run on several GPUs.
 """
 
-import argparse
 import math
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -30,8 +29,10 @@ from jaxinfer.runtime.step_rows import pack_batch
 from pallas_kernels.backend import SEGMENT
 from pallas_kernels.context import ROUND_STATES
 from pallas_kernels.hopper import Hopper
+from scripts.command import SHAPES
 
-MODELS = {"8B": "llama-3.1-8b", "70B": "shapes/llama-3.1-70b"}
+MODELS = {"8B": "llama-3.1-8b", "70B": "llama-3.1-70b"}
+STEPS = {"1 x 1k": (1, 1024), "64 x 1k": (64, 1024), "prefill 8k": (0, 8192)}  # requests and length
 LINK_BYTES_PER_S, COLLECTIVE_S = 360e9, 8e-6  # assumed: 80% of NVLink 4 one way, and a small all-gather
 MEMORY_BYTES_PER_S, FLOPS, LAYER_S = 3e12, 660e12, 24e-6  # these fit one H100's measured steps
 
@@ -121,27 +122,16 @@ def table_row(config: ModelConfig, tensor: int, context: int, requests: int, len
     return f"{len(found)} | {received / 1e6:,.1f} | {exchange * 1e3:.1f} | {(work + exchange) * 1e3:.1f}"
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+def main(parser: ArgumentParser) -> None:
+    parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    print(
-        "| Model | Split | Step | All-gathers | MB into each GPU | Their ms | Step, ms |\n"
-        + "| --- " * 7
-        + "|"
-    )
+    print("| Model | Split | Step | All-gathers | MB into each GPU | Their ms | Step, ms |")
+    print("| --- " * 7 + "|")
     for name, folder in MODELS.items():
-        config = open_checkpoint(Path(__file__).parent / folder).config
+        config = open_checkpoint(SHAPES / folder).config
         for gpus in (2, 4, 8):
-            for step, requests, length in (
-                ("1 x 1k", 1, 1024),
-                ("64 x 1k", 64, 1024),
-                ("prefill 8k", 0, 8192),
-            ):
-                print(f"| {name} | tensor {gpus} | {step} | {table_row(config, gpus, 1, requests, length)} |")
+            for step, sizes in STEPS.items():
+                print(f"| {name} | tensor {gpus} | {step} | {table_row(config, gpus, 1, *sizes)} |")
         for gpus in (2, 4, 8) if name == "8B" else ():  # each context rank holds all the weights
             print(f"| {name} | context {gpus} | 1 x 128k | {table_row(config, 1, gpus, 1, 131072)} |")
-
-
-if __name__ == "__main__":
-    main()

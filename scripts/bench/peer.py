@@ -1,35 +1,31 @@
-"""Run bench.py's workloads on mini-SGLang (20fcd7f), which must be importable, and print the same lines."""
+"""Run the standard workloads on mini-SGLang (20fcd7f), which must be importable. This imports no JAX."""
 
-import argparse
 import json
 import os
 import tempfile
+from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from standard import SHAPES, Engine, add_workload_flags, report_workloads, save_tokenizer, seconds
+from scripts import workloads
+from scripts.command import add_shape_flag
+from scripts.workloads import Subject, save_tokenizer, seconds
 
 
-def start(config: dict[str, Any], **options: Any) -> tuple[Any, Engine]:
+def start(shape: Path) -> tuple[Any, Subject]:
     """The peer with random weights of that shape, warmed up."""
     os.environ.setdefault("LOG_LEVEL", "ERROR")  # it logs to stdout, and reads this on import
     from minisgl.core import SamplingParams
     from minisgl.llm import LLM
 
+    config = json.loads((shape / "config.json").read_bytes())
     with tempfile.TemporaryDirectory() as folder:
         architecture = config["model_type"].capitalize() + "ForCausalLM"
         Path(folder, "config.json").write_text(json.dumps(config | {"architectures": [architecture]}))
         # Without a chat template, the peer asks the hub for one.
-        save_tokenizer(folder, config["vocab_size"], chat_template="{{ messages }}")
-        llm = LLM(
-            folder,
-            use_dummy_weight=True,
-            attention_backend="fi",
-            page_size=64,
-            max_seq_len_override=33792,
-            cuda_graph_max_bs=256,
-            **options,
-        )
+        save_tokenizer(folder, shape, chat_template="{{ messages }}")
+        sizes = {"page_size": 64, "max_seq_len_override": 33792, "cuda_graph_max_bs": 256}
+        llm = LLM(folder, use_dummy_weight=True, attention_backend="fi", **sizes)
 
     # Importing FlashInfer starts CUDA, and the peer insists on doing that itself.
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
@@ -39,9 +35,9 @@ def start(config: dict[str, Any], **options: Any) -> tuple[Any, Engine]:
     attention.prefill_wrapper = BatchPrefillWithPagedKVCacheWrapper(
         attention.float_workspace_buffer, kv_layout="NHD", backend="fa3"
     )
-    engine = Engine(SamplingParams, lambda *args: [output["token_ids"] for output in llm.generate(*args)])
-    seconds(engine, [[1] * 100, [2] * 300], [8, 8], temperature=0.6)  # kernels compile on first use
-    return llm, engine
+    subject = Subject(SamplingParams, lambda *args: [output["token_ids"] for output in llm.generate(*args)])
+    seconds(subject, [[1] * 100, [2] * 300], [8, 8], temperature=0.6)  # kernels compile on first use
+    return llm, subject
 
 
 def scale_weights(llm: Any) -> None:
@@ -60,15 +56,11 @@ def scale_weights(llm: Any) -> None:
     torch.cuda.synchronize()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_workload_flags(parser)
+def main(parser: ArgumentParser) -> None:
+    add_shape_flag(parser)
+    workloads.add_flags(parser)
     args = parser.parse_args()
-    llm, engine = start(json.loads((SHAPES[args.shape] / "config.json").read_bytes()))
+    llm, subject = start(args.shape)
     scale_weights(llm)
-    report_workloads(engine, args)
+    workloads.run(subject, args)
     llm.shutdown()
-
-
-if __name__ == "__main__":
-    main()

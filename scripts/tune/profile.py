@@ -1,17 +1,16 @@
 """Print where the GPU's time goes in prefill and in a decode step, kernel by kernel."""
 
-import argparse
 import itertools
 import re
+from argparse import ArgumentParser
 from collections import Counter, defaultdict
 from functools import partial
 
-from gpu_trace import Kernel, trace
-from standard import AGENTS, ROLLOUTS, SHAPES, add_shape_flag, with_cached_prefixes
-from workloads import as_engine, benchmark_llm, prompt, seconds
-
 from jaxinfer import LLM
-from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.llm import instance_of
+from scripts.llms import add_model_flags, as_subject, load
+from scripts.tune.gpu_trace import Kernel, trace
+from scripts.workloads import AGENTS, ROLLOUTS, prompt, seconds, with_cached_prefixes
 
 DECODE_STEPS = 12
 SHARING = {"rollouts": (ROLLOUTS, 128), "agents": (AGENTS, 64)}  # with the tokens generated when half done
@@ -39,16 +38,17 @@ def print_table(title: str, kernels: list[Kernel], steps: int) -> None:
         print(f"{label[:47]:48}{calls[label] / steps:7.1f}{each}{spent[label] / steps:11.0f}")
 
 
-def profile(llm: LLM, layers: int, workload: str, temperature: float) -> None:
+def profile(llm: LLM, workload: str, temperature: float) -> None:
+    subject, layers = as_subject(llm), instance_of(llm).description.config.num_layers
     if workload in SHARING:
         (groups, size, shared, own), generated = SHARING[workload]
-        prompts = with_cached_prefixes(as_engine(llm), groups, size, shared, own + generated)
+        prompts = with_cached_prefixes(subject, groups, size, shared, own + generated)
     else:
         batch, context = map(int, workload.split("x"))
         prompts = [prompt(context) for _ in range(batch)]
 
     def generate(new_tokens: int) -> list[Kernel]:
-        return trace(partial(seconds, llm, prompts, [new_tokens] * len(prompts), temperature=temperature))
+        return trace(partial(seconds, subject, prompts, [new_tokens] * len(prompts), temperature=temperature))
 
     print_table(f"prefill, {workload}", generate(1), 1)
     # The prompts are cached now, so all requests start decoding within a few steps.
@@ -59,18 +59,15 @@ def profile(llm: LLM, layers: int, workload: str, temperature: float) -> None:
     print_table(f"decode step, {workload}", steady, DECODE_STEPS)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     parser.add_argument("workloads", nargs="+", help="rollouts, agents, or requests x tokens, as in 16x1024")
-    add_shape_flag(parser)
-    parser.add_argument("--quantization", choices=["int8", "fp8"])
+    add_model_flags(parser)
     parser.add_argument("--temperature", type=float, default=0.0)
     args = parser.parse_args()
-    llm = benchmark_llm(None, args.shape, quantization=args.quantization)
+    for workload in args.workloads:
+        if workload not in SHARING and not re.fullmatch(r"[1-9]\d*x[1-9]\d*", workload):
+            parser.error(f"{workload!r} is not rollouts, agents, or requests x tokens, as in 16x1024")
+    llm = load(args)
     llm.warm_up()
     for workload in args.workloads:
-        profile(llm, open_checkpoint(SHAPES[args.shape]).config.num_layers, workload, args.temperature)
-
-
-if __name__ == "__main__":
-    main()
+        profile(llm, workload, args.temperature)

@@ -1,19 +1,19 @@
-"""Acceptance and speed-up with real weights: one JSON line for each method, temperature and mode.
+"""Measure the acceptance and the speed-up of speculation with real weights, on the CPU.
 
 ngram gets a text-editing task, and a draft model gets MT-Bench. A time covers a whole call, prefill included.
 """
 
-import argparse
 import json
 import time
+from argparse import ArgumentParser
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxinfer import LLM, SamplingParams
-from jaxinfer.engine.engine import Engine
+from jaxinfer.llm import instance_of
+from scripts.command import positive, report
+from scripts.llms import Drafting, finish_last_step, without_compiling
 
 INSTRUCTION = "Correct the spelling mistakes in this text. Reply with the corrected text only.\n\n"
 PASSAGES = [
@@ -30,68 +30,57 @@ MODES = ("plain", "always", "adaptive")
 
 
 def answer(llm: LLM, text: str, params: SamplingParams) -> tuple[list[int], Counter[Any]]:
-    """The tokens, and what they took. A run during which anything compiled does not count."""
-    while True:
+    """The tokens, and what they took."""
+
+    def run() -> tuple[list[int], Any]:
         llm.reset_prefix_cache()
-        before, wall, cpu = llm.stats, time.perf_counter(), time.process_time()
+        wall, cpu = time.perf_counter(), time.process_time()
         (output,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
-        llm._client.step()  # waits for a step that was launched past the end
-        spent: Any = Counter({"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu})
-        if (after := llm.stats).compilations == before.compilations:
-            break
+        finish_last_step(llm)
+        spent = Counter({"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu})
+        return output.outputs[0].token_ids, spent
+
+    (token_ids, spent), before, after = without_compiling(llm, run)
     spent["steps"] = after.steps - before.steps
     for name in ("drafted", "accepted"):
         counts = getattr(after, f"{name}_by_position") - getattr(before, f"{name}_by_position")
         spent.update({name: counts.total()} | {(name, position): n for position, n in counts.items()})
-    return output.outputs[0].token_ids, spent
+    return token_ids, spent
 
 
-def compare(llm: LLM, texts: list[str], params: SamplingParams) -> Iterator[dict[str, Any]]:
+def compare(llm: LLM, drafting: Drafting, texts: list[str], params: SamplingParams, method: str) -> None:
     """The modes take turns on each text, so that other load on the machine falls on them alike."""
-    core, drafter = llm._core, llm._core.runner.drafter
-    assert core.speculation
-    policies = None, replace(core.speculation, costs=None), core.speculation
-    engines = [Engine(core.runner, core.layout.limits, core.stats, policy) for policy in policies]
+    engines = {mode: drafting.new_engine(mode) for mode in MODES}
     totals: dict[str, Counter[Any]] = {mode: Counter() for mode in MODES}
-    tokens = 0
     for text in texts:
-        outputs = []
-        for mode, core.engine in zip(MODES, engines, strict=True):
-            core.runner.drafter = None if mode == "plain" else drafter
-            output, spent = answer(llm, text, params)
-            outputs.append(output)
-            totals[mode].update(spent)
-        if any(output != outputs[0] for output in outputs):
+        outputs = set()
+        for mode in MODES:
+            drafting.use(mode, engines[mode])
+            token_ids, spent = answer(llm, text, params)
+            outputs.add(tuple(token_ids))
+            totals[mode].update(spent, tokens=len(token_ids))
+        if len(outputs) > 1:
             raise SystemExit("Speculation changed the output. Run `python -m jaxinfer.verify`.")
-        tokens += len(outputs[0])
     for mode, total in totals.items():
-        positions = [i for i in range(core.speculation.drafts) if total["drafted", i]]
-        yield {
-            "mode": mode,
-            "tokens": tokens,
-            **{key: round(total[key], 1) for key in ("steps", "drafted", "accepted", "cpu", "wall")},
-            "acceptance_by_position": [
-                round(total["accepted", i] / total["drafted", i], 2) for i in positions
-            ],
-            **{f"{key}_speed_up": round(totals["plain"][key] / total[key], 2) for key in ("cpu", "wall")},
-        }
+        positions = [i for i in range(instance_of(llm).description.drafts) if total["drafted", i]]
+        report(
+            f"{method}, temperature {params.temperature}, {mode}",
+            **{key: total[key] for key in ("tokens", "steps", "drafted", "accepted", "cpu", "wall")},
+            acceptance_by_position=[total["accepted", i] / total["drafted", i] for i in positions],
+            **{f"{key}_speed_up": totals["plain"][key] / total[key] for key in ("cpu", "wall")},
+        )
 
 
-def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, required=True, help="MT-Bench's questions, as JSON lines with `turns`")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     add("--draft-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--methods", nargs="+", choices=("ngram", "draft_model"), default=["ngram", "draft_model"])
-    add("--questions", type=int, default=4, help="spread evenly over the file")
-    add("--max-tokens", type=int, default=48)
-    add("--drafts", type=int, default=3)
-    return parser.parse_args()
-
-
-def main() -> None:
-    args = parse_args()
+    add("--questions", type=positive, default=4, help="spread evenly over the file")
+    add("--max-tokens", type=positive, default=48)
+    add("--drafts", type=positive, default=3)
+    args = parser.parse_args()
     questions = [json.loads(line)["turns"][0] for line in args.prompts.read_text().splitlines()]
     questions = questions[:: max(1, len(questions) // args.questions)][: args.questions]
     edits = [INSTRUCTION + text for text in PASSAGES]
@@ -104,12 +93,8 @@ def main() -> None:
         keys, texts = tasks[method]
         config = keys | {"method": method, "num_speculative_tokens": args.drafts}
         llm = LLM(args.model, speculative_config=config, num_gpu_blocks_override=64, **sizes)
+        drafting = Drafting(llm)
         for temperature in (0, 0.8):
             params = SamplingParams(temperature=temperature, seed=0, max_tokens=args.max_tokens)
-            for figures in compare(llm, texts, params):
-                print(json.dumps({"method": method, "temperature": temperature} | figures), flush=True)
-        del llm
-
-
-if __name__ == "__main__":
-    main()
+            compare(llm, drafting, texts, params, method)
+        del llm, drafting

@@ -1,17 +1,20 @@
-"""Stream random completions from a running server, and print latency percentiles as one line of JSON."""
+"""Stream random completions from a running server, and print latency percentiles."""
 
-import argparse
 import asyncio
 import json
 import os
 import random
 import sys
 import time
+from argparse import ArgumentParser, Namespace
 from itertools import pairwise
 from typing import Any
 
 import aiohttp
 import numpy as np
+
+from scripts.command import positive, report
+from scripts.workloads import timed
 
 Arrivals = list[tuple[float, int]]  # each chunk's seconds since the request left, and its tokens
 
@@ -30,7 +33,7 @@ async def stream(http: aiohttp.ClientSession, body: dict[str, Any]) -> Arrivals:
     return arrivals
 
 
-async def load(args: argparse.Namespace) -> list[Arrivals]:
+async def load(args: Namespace) -> list[Arrivals]:
     common = {"stream": True, "temperature": 0.6, "ignore_eos": True, "return_token_ids": True}
     # Every vocabulary has 256 ids. The prompts are new in each run, so the prefix cache cannot help.
     bodies = (
@@ -53,17 +56,10 @@ async def load(args: argparse.Namespace) -> list[Arrivals]:
 
 
 def percentiles_ms(seconds: list[float]) -> dict[str, float]:
-    return {f"p{p}": round(1e3 * float(np.percentile(seconds, p)), 1) for p in (50, 90, 99) if seconds}
+    return {f"p{p}": 1e3 * float(np.percentile(seconds, p)) for p in (50, 90, 99) if seconds}
 
 
-def positive(word: str) -> int:
-    if int(word) < 1:
-        raise argparse.ArgumentTypeError("expected at least 1")
-    return int(word)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     parser.add_argument("url", help="the server's or the proxy's, such as http://127.0.0.1:8000")
     parser.add_argument("--api-key", default=os.environ.get("VLLM_API_KEY"))
     parser.add_argument("--clients", type=positive, default=16, help="each sends one request after another")
@@ -71,23 +67,18 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=positive, default=128)
     parser.add_argument("--output-tokens", type=positive, default=128)
     args = parser.parse_args()
-    start = time.perf_counter()
     try:
-        requests = asyncio.run(load(args))
+        requests, seconds = timed(asyncio.run, load(args))
     except (aiohttp.ClientError, ValueError) as error:
         sys.exit(f"error: {error}")
-    seconds, tokens = time.perf_counter() - start, sum(n for arrivals in requests for _, n in arrivals)
+    tokens = sum(n for arrivals in requests for _, n in arrivals)
     gaps = [later[0] - earlier[0] for arrivals in requests for earlier, later in pairwise(arrivals)]
-    figures = {
-        "requests": len(requests),
-        "output_tokens": tokens,
-        "output_tokens_per_s": round(tokens / seconds, 1),
-        "first_token_ms": percentiles_ms([arrivals[0][0] for arrivals in requests]),
-        "between_tokens_ms": percentiles_ms(gaps),
-        "tokens_per_chunk": round(tokens / sum(map(len, requests)), 2),  # those of one chunk have no gap
-    }
-    print(json.dumps(figures))
-
-
-if __name__ == "__main__":
-    main()
+    report(
+        "server",
+        requests=len(requests),
+        output_tokens=tokens,
+        output_tokens_per_s=tokens / seconds,
+        first_token_ms=percentiles_ms([arrivals[0][0] for arrivals in requests]),
+        between_tokens_ms=percentiles_ms(gaps),
+        tokens_per_chunk=tokens / sum(map(len, requests)),  # those of one chunk have no gap
+    )

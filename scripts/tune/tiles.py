@@ -3,21 +3,20 @@
 Every tiling that is timed must give the same bits. Workers compile side by side and take turns on the GPU.
 """
 
-import argparse
 import dataclasses
 import itertools
 import json
 import multiprocessing
 import os
+from argparse import ArgumentParser
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gpu_trace import trace
-from standard import SHAPES, add_shape_flag
 
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.models.config import ModelConfig
@@ -27,6 +26,8 @@ from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, estimated_best, estimated_us
 from pallas_kernels.options import compiler_options
 from pallas_kernels.quantize import Quantized
+from scripts.command import add_shape_flag, positive
+from scripts.tune.gpu_trace import trace
 
 ROWS = (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)
 DTYPES = ("bfloat16", "int8", "float8_e4m3fn")
@@ -103,15 +104,15 @@ def time_tilings(gpu_turn: Any, jobs: list[Job]) -> list[tuple[Problem, dict[Til
     return [(problem, {tiles: next(medians) for tiles in tilings}) for problem, tilings in jobs]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     add_shape_flag(parser)
     parser.add_argument("--model", help="a real model, in place of a shape")
-    parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--rows", type=positive, nargs="+", default=ROWS)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
-    parser.add_argument("--candidates", type=int, default=15, help="tilings to time for each matmul")
+    parser.add_argument("--candidates", type=positive, default=15, help="tilings to time for each matmul")
+    parser.add_argument("--output", type=Path, default=TABLE, help="default: the table that the kernels read")
     args = parser.parse_args()
-    config = open_checkpoint(args.model or SHAPES[args.shape]).config
+    config = open_checkpoint(args.model or args.shape).config
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     table, context = json.loads(TABLE.read_bytes()), multiprocessing.get_context("spawn")
     work = dict.fromkeys(
@@ -127,14 +128,6 @@ def main() -> None:
         table.pop(problem.name, None)
         if times[estimated] > WORTH_AN_ENTRY * times[fastest]:
             table[problem.name] = dataclasses.astuple(fastest)
-    write_table(table)
-
-
-def write_table(table: dict[str, Any]) -> None:
     names = sorted(table, key=lambda name: (name.split(maxsplit=1)[1], int(name.split()[0])))
     lines = (f"  {json.dumps(name)}: {json.dumps(table[name])}" for name in names)
-    TABLE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-if __name__ == "__main__":
-    main()
+    args.output.write_text("{\n" + ",\n".join(lines) + "\n}\n")

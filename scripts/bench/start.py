@@ -1,14 +1,14 @@
 """Time from starting Python to the first token, with a cold compile cache and then with a warm one."""
 
-import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from argparse import ArgumentParser
 
-from standard import SHAPES, add_shape_flag, report, save_tokenizer
+from scripts.command import add_shape_flag, report
+from scripts.workloads import save_tokenizer
 
 SCRIPT = """
 import sys
@@ -32,22 +32,15 @@ def seconds_to_first_byte(words: list[str], cache: str) -> float:
     return spent
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     add_shape_flag(parser)
-    shape = SHAPES[parser.parse_args().shape]
+    shape = parser.parse_args().shape
     with tempfile.TemporaryDirectory() as tokenizer:
-        save_tokenizer(tokenizer, json.loads((shape / "config.json").read_bytes())["vocab_size"])
+        save_tokenizer(tokenizer, shape)
         command = ["-m", "jaxinfer.generate", f"--model={shape}", "--load-format=dummy", f"--prompt={PROMPT}"]
         command += [f"--tokenizer={tokenizer}", "--max-tokens=1"]
-        for name, words in (
-            ("a script", ["-c", SCRIPT, str(shape), tokenizer, PROMPT]),
-            ("the command", command),
-        ):
+        script = ["-c", SCRIPT, str(shape), tokenizer, PROMPT]
+        for name, words in (("a script", script), ("the command", command)):
             with tempfile.TemporaryDirectory() as cache:
                 cold, warm = (seconds_to_first_byte(words, cache) for _ in range(2))
             report(f"start of {name}", cold_s=cold, warm_s=warm)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,13 +1,12 @@
-"""A model's perplexity in bfloat16, and with its linear layers quantised to int8 and to FP8."""
+"""Measure a model's perplexity in bfloat16, and with its linear layers quantised to int8 and to FP8."""
 
-import argparse
+from argparse import ArgumentParser
 from pathlib import Path
 
 from convert.check import BUILT_IN_TEXT, perplexity, text_logprobs, text_windows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--text", type=Path, default=BUILT_IN_TEXT)
     args = parser.parse_args()
@@ -19,7 +18,3 @@ def main() -> None:
         found = text_logprobs(args.model, windows, dtype="bfloat16", quantization=kind)
         change, error = perplexity(found) / perplexity(plain) - 1, abs(found - plain).mean()
         print(f"{kind}: perplexity {perplexity(found):.2f} ({change:+.1%}), mean logprob error {error:.3f}")
-
-
-if __name__ == "__main__":
-    main()

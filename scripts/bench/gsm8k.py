@@ -4,8 +4,8 @@ Each run is saved as it ends and never repeated, so the runs can be done one at 
 score the worked solutions instead, to compare the two engines' log-likelihoods.
 """
 
-import argparse
 import json
+from argparse import ArgumentParser, Namespace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,11 @@ from lm_eval.tasks import TaskManager
 from jaxinfer.eval.model import JaxinferLM
 
 SHOTS, MAX_LENGTH = 5, 2048
+SMALL_POOL = {"block_size": 16, "num_gpu_blocks_override": MAX_LENGTH // 16}
 RUNS: dict[str, dict[str, Any]] = {
     "jaxinfer-64": {"dtype": "bfloat16", "max_num_seqs": 64},
     "jaxinfer-1": {"dtype": "bfloat16", "max_num_seqs": 1},
-    "jaxinfer-small-pool": {
-        "dtype": "bfloat16",
-        "max_num_seqs": 64,
-        "block_size": 16,
-        "num_gpu_blocks_override": MAX_LENGTH // 16,
-    },
+    "jaxinfer-small-pool": {"dtype": "bfloat16", "max_num_seqs": 64, **SMALL_POOL},
     "hf-1": {"dtype": "bfloat16", "batch_size": 1},
     "hf-16": {"dtype": "bfloat16", "batch_size": 16},
     "jaxinfer-float32": {"dtype": "float32"},
@@ -39,7 +35,7 @@ COMPARISONS = [("jaxinfer-64", "jaxinfer-1"), ("jaxinfer-64", "jaxinfer-small-po
 Run = dict[str, Any]
 
 
-def task_config(args: argparse.Namespace, scoring: bool) -> dict[str, Any]:
+def task_config(args: Namespace, scoring: bool) -> dict[str, Any]:
     """lm-eval's own gsm8k task, on the rows of the file."""
     rows = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()]
     if not 0 < args.questions <= len(rows) - SHOTS:
@@ -56,7 +52,7 @@ def task_config(args: argparse.Namespace, scoring: bool) -> dict[str, Any]:
     return config
 
 
-def evaluate(name: str, args: argparse.Namespace) -> Run:
+def evaluate(name: str, args: Namespace) -> Run:
     tasks = TaskManager(include_defaults=False).load([task_config(args, scoring="float32" in name)])
     engine = get_model(name.partition("-")[0])
     model = engine(args.model, max_length=MAX_LENGTH, device=args.device, **RUNS[name])
@@ -90,8 +86,7 @@ def report(runs: dict[str, Run]) -> None:
             print(f"jaxinfer-float32 and {name}: {len(ours)} log-likelihoods differ by at most {gap:.1e}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(parser: ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="GSM8K as JSON lines; the last five are the worked examples")
     parser.add_argument("--output", type=Path, required=True, help="the folder that keeps the runs")
     parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS))
@@ -110,7 +105,3 @@ def main() -> None:
         if not paths[name].exists():
             paths[name].write_text(json.dumps(evaluate(name, args)))
     report({name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()})
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Benchmarks and tools for tuning. Run them from the repository's root."""

@@ -1,0 +1,1 @@
+"""The benchmarks, each of which has a `main` that takes its parser."""
