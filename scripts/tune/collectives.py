@@ -1,8 +1,6 @@
-"""Lower the sharded Hopper step for CUDA, with no GPU, and print what its collectives exchange.
+"""Lower the sharded Hopper step for CUDA, with no GPU, and count what its collectives exchange."""
 
-The step times are estimates from the constants below. None of this has run on several GPUs.
-"""
-
+import itertools
 import math
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterator
@@ -10,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec as P
 from jaxlib.mlir import ir
 
@@ -23,18 +20,20 @@ from jaxinfer.runtime.assembly import context_for
 from jaxinfer.runtime.compile.programs import WHOLE, Key, Programs, on_each_device
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.device import open_mesh
-from jaxinfer.runtime.layout import Bucket, plan_layout, token_bytes, weight_bytes
+from jaxinfer.runtime.layout import Bucket, plan_layout
 from jaxinfer.runtime.seats import Seats, table_widths
 from jaxinfer.runtime.step_rows import pack_batch
 from pallas_kernels.backend import SEGMENT
 from pallas_kernels.context import ROUND_STATES
 from pallas_kernels.hopper import Hopper
-from scripts.command import SHAPES
+from scripts.command import add_shape_flag, report
 
-MODELS = {"8B": "llama-3.1-8b", "70B": "llama-3.1-70b"}
-STEPS = {"1 x 1k": (1, 1024), "64 x 1k": (64, 1024), "prefill 8k": (0, 8192)}  # requests and length
-LINK_BYTES_PER_S, COLLECTIVE_S = 360e9, 8e-6  # assumed: 80% of NVLink 4 one way, and a small all-gather
-MEMORY_BYTES_PER_S, FLOPS, LAYER_S = 3e12, 660e12, 24e-6  # these fit one H100's measured steps
+STEPS = [  # the split, the step's rows, whether they all decode, and each request's tokens
+    ("tensor", "decode, 1 x 1k", 8, True, 1024),
+    ("tensor", "decode, 64 x 1k", 64, True, 1024),
+    ("tensor", "prefill, 8k tokens", 8192, False, 8192),
+    ("context", "decode, 1 x 128k", 8, True, 131072),
+]
 
 
 class Collective(NamedTuple):
@@ -102,36 +101,17 @@ def collectives(module: Any) -> Iterator[Collective]:
     return walk(functions["main"])
 
 
-def table_row(config: ModelConfig, tensor: int, context: int, requests: int, length: int) -> str:
-    """With no requests, the step is a prefill of `length` tokens."""
-    rows, dtype = max(requests, 8) if requests else length, np.dtype(jnp.bfloat16)
-    found = [
-        c for call in lower_step(config, tensor, context, rows, bool(requests)) for c in collectives(call)
-    ]
-    if context > 1:  # they all stand in the loop over rounds
-        found *= -(-length // (SEGMENT * context * max(1, ROUND_STATES // rows)))
-    received = sum(collective.received for collective in found)
-    exchange = len(found) * COLLECTIVE_S + received / LINK_BYTES_PER_S
-    vocabulary = config.vocab_size * config.hidden_size * dtype.itemsize
-    weights = weight_bytes(config, dtype) - vocabulary  # the embedding is not read
-    if requests:
-        read = weights + requests * length * token_bytes(config, dtype) / context
-        work = read / tensor / MEMORY_BYTES_PER_S + config.num_layers * LAYER_S
-    else:
-        work = (weights - vocabulary) * rows / tensor / FLOPS
-    return f"{len(found)} | {received / 1e6:,.1f} | {exchange * 1e3:.1f} | {(work + exchange) * 1e3:.1f}"
-
-
 def main(parser: ArgumentParser) -> None:
-    parser.parse_args()
+    add_shape_flag(parser)
+    parser.add_argument("--ranks", type=int, nargs="+", choices=(2, 4, 8), default=(2, 4, 8))
+    args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    print("| Model | Split | Step | All-gathers | MB into each GPU | Their ms | Step, ms |")
-    print("| --- " * 7 + "|")
-    for name, folder in MODELS.items():
-        config = open_checkpoint(SHAPES / folder).config
-        for gpus in (2, 4, 8):
-            for step, sizes in STEPS.items():
-                print(f"| {name} | tensor {gpus} | {step} | {table_row(config, gpus, 1, *sizes)} |")
-        for gpus in (2, 4, 8) if name == "8B" else ():  # each context rank holds all the weights
-            print(f"| {name} | context {gpus} | 1 x 128k | {table_row(config, 1, gpus, 1, 131072)} |")
+    config = open_checkpoint(args.shape).config
+    for (split, step, rows, decode_only, length), ranks in itertools.product(STEPS, args.ranks):
+        tensor, context = (ranks, 1) if split == "tensor" else (1, ranks)
+        modules = lower_step(config, tensor, context, rows, decode_only)
+        found = [collective.received for module in modules for collective in collectives(module)]
+        if context > 1:  # they all stand in the loop over rounds
+            found *= -(-length // (SEGMENT * context * max(1, ROUND_STATES // rows)))
+        report(step, split=split, ranks=ranks, all_gathers=len(found), mb_into_each_gpu=sum(found) / 1e6)
