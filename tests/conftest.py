@@ -29,6 +29,17 @@ def tiny_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        names = {mark.name for mark in item.iter_markers()}
+        # So that some GPU command runs every test that nothing else can.
+        if "hopper" in names and not any(name.startswith("gpu_") for name in names):
+            item.add_marker("gpu_core")
+    if "exhaustive" not in (asked := config.option.markexpr):
+        config.option.markexpr = f"({asked}) and not exhaustive" if asked else "not exhaustive"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hopper"):
         import jax

@@ -103,7 +103,7 @@ def test_vllms_spellings_are_taken_and_values_stay_text():
         ("--prompt a --output out", "--output does not"),
         ("--prompt a --top-p 2", "top_p must be"),
         ("--prompt a --dtype int4", "dtype must be"),
-        ("--prompt a --pipeline-parallel-size 2", "pipeline_parallel_size=2"),
+        ("--prompt a --pipeline-parallel-size 2", "does not support pipeline_parallel_size, except as 1"),
         ("--prompt=", "is empty"),
         ("--input in.jsonl", "needs --output"),
     ],

@@ -61,13 +61,17 @@ def check_bfloat16(llm, model, prompt):
 )
 @pytest.mark.parametrize(
     ("dtype", "check"),
-    [("float32", check_float32), pytest.param("bfloat16", check_bfloat16, marks=EXHAUSTIVE_ON_A_CPU)],
+    [
+        pytest.param("float32", check_float32, marks=pytest.mark.gpu_portable),
+        pytest.param("bfloat16", check_bfloat16, marks=[pytest.mark.gpu_core, *EXHAUSTIVE_ON_A_CPU]),
+    ],
 )
 def test_random_models(tmp_path, shape, dtype, check):
     model = save_model(tmp_path, **SHAPES[shape])
     check(small_llm(model, dtype=dtype), model, random_ids(0, 600))
 
 
+@pytest.mark.gpu_portable
 def test_a_shape_that_nothing_divides(tmp_path):
     shape = {"hidden_size": 60, "intermediate_size": 77, "num_attention_heads": 5, "num_key_value_heads": 1}
     model = save_model(tmp_path, dtype=torch.float16, head_dim=12, **shape)

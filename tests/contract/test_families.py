@@ -14,6 +14,8 @@ from tests.contract.test_accuracy import check_bfloat16, check_float32
 from tests.support.helpers import SIZES, random_ids, small_llm
 from tests.support.tiny import save_model
 
+pytestmark = pytest.mark.gpu_families
+
 SHAPES = Path(__file__).parents[2] / "scripts" / "shapes"
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 # The long prompts here and in `verify` carry each window across the segment boundary at key 512.

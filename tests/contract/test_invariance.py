@@ -27,8 +27,9 @@ PARAMS = [
     ),
 ]
 FEW_BUCKETS = {"max_num_seqs": 2, "max_num_batched_tokens": 16}  # each one costs a compilation
+BFLOAT16 = pytest.param("bfloat16", marks=pytest.mark.gpu_core)
 BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE = pytest.mark.parametrize(
-    "base", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
+    "base", [BFLOAT16, pytest.param("float32", marks=pytest.mark.exhaustive)], indirect=True
 )
 
 
@@ -48,7 +49,7 @@ class Baseline:
         return llm.stats
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "float32"])
+@pytest.fixture(scope="module", params=[BFLOAT16, pytest.param("float32", marks=pytest.mark.gpu_portable)])
 def base(request, tiny_model):
     return Baseline(tiny_model, request.param)
 

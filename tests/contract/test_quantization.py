@@ -16,6 +16,8 @@ from tests.support.helpers import bits, generate, params, random_ids, small_llm
 from tests.support.tiny import save_model
 from tests.support.tiny_w8a8 import MIXED, SCHEMES, Scheme, save_with_library, save_without_library, scheme_id
 
+pytestmark = pytest.mark.gpu_quantization
+
 PROMPTS = [random_ids(0, 40)]
 BIASES = FAMILIES["llama with biases"]
 EVERY_SCHEME = pytest.param(

@@ -21,6 +21,8 @@ from tests.engine.test_scheduler import FakeDevice, plain_request
 from tests.support.helpers import bits, generate, params, random_ids, small_llm
 from tests.support.tiny import SHAPE, save_model
 
+pytestmark = pytest.mark.gpu_sharing
+
 NEW_TOKENS, FLAG = 10, "--disable-cascade-attn"
 SYSTEM = random_ids(0, 700)
 TASKS = [SYSTEM + random_ids(i + 1, 200) for i in range(3)]

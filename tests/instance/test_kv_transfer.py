@@ -14,6 +14,8 @@ from tests.support.helpers import SIZES, bits, generate, params, random_ids, sma
 from tests.support.stepping import finish, has_ended, step, submit
 from tests.support.tiny import save_model
 
+pytestmark = pytest.mark.gpu_kv
+
 PAGE, POOL = SIZES["block_size"], SIZES["num_gpu_blocks_override"]
 PROMPT = random_ids(70, 523)
 WHOLE = len(PROMPT) // PAGE * PAGE

@@ -28,8 +28,8 @@ TOLERANCE = {jnp.float32: 1e-5, jnp.bfloat16: 5e-3}
 
 
 SETTINGS = [
-    pytest.param(("portable", jnp.float32), id="portable-float32"),
-    pytest.param(("portable", jnp.bfloat16), id="portable-bfloat16"),
+    pytest.param(("portable", jnp.float32), id="portable-float32", marks=pytest.mark.gpu_portable),
+    pytest.param(("portable", jnp.bfloat16), id="portable-bfloat16", marks=pytest.mark.gpu_portable),
     pytest.param(("hopper", jnp.bfloat16), id="hopper", marks=pytest.mark.hopper),
 ]
 

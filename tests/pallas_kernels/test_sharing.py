@@ -145,6 +145,8 @@ HEADS += [Heads(16, 1, 128), Heads(40, 1, 128)]
 
 
 @pytest.mark.hopper
+@pytest.mark.gpu_core
+@pytest.mark.gpu_sharing
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_shared_reads_leave_the_same_float32_states(heads):
     sms, rows, page_size = jax.devices()[0].core_count, 64, 16 if heads.dim == 64 else 64

@@ -60,7 +60,7 @@ def test_the_programs_that_were_used_least_recently_are_evicted(hits, tmp_path, 
         hits(tmp_path)
 
 
-@pytest.mark.parametrize("traced", ["checkpoint/quantize.py", "kv_bundle.py", "runtime/draw.py"])
+@pytest.mark.parametrize("traced", ["checkpoint/quantize.py", "kv_bundle.py", "runtime/sampling/draw.py"])
 def test_an_upgrade_never_gets_the_old_codes_programs(hits, tmp_path, monkeypatch, traced):
     installed = shutil.copytree(jaxinfer.__path__[0], tmp_path / "jaxinfer")
     monkeypatch.setattr(jaxinfer, "__file__", str(installed / "__init__.py"))

@@ -12,6 +12,8 @@ from jaxinfer import SamplingParams
 from tests.support.helpers import bits, chosen_logprobs, generate, params, random_ids, small_llm
 from tests.support.tiny import END_OF_TURN, EOS, SHAPE
 
+pytestmark = pytest.mark.gpu_core
+
 VOCAB = SHAPE["vocab_size"]
 PROMPT = random_ids(0, 30, vocab_size=40)
 

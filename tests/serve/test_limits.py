@@ -7,7 +7,7 @@ pytest.importorskip("fastapi")
 
 import httpx
 
-from jaxinfer.sampling_params import _NO_EFFECT
+from jaxinfer.sampling_params import _LACKING
 from jaxinfer.serve.gate import Gate, Queue
 from jaxinfer.serve.threads import LARGE_REPLY_ENTRIES, Threads
 from jaxinfer.serve.wire import json_response
@@ -174,7 +174,7 @@ def test_a_chats_refusal_names_top_logprobs(server):
 
 def test_an_option_that_the_offline_api_refuses_is_not_ignored(server):
     about_python_objects = {"flat_logprobs", "output_text_buffer_length", "skip_clone"}
-    for name in _NO_EFFECT.keys() - about_python_objects:
+    for name in _LACKING.keys() - about_python_objects:
         assert server.refusal(prompt="a", **{name: 7})["param"] == name
     assert server.refusal(prompt="a", detokenize=False)["param"] == "detokenize"
     server.post(prompt="a", max_tokens=1, response_format={"type": "text", "json_schema": None})

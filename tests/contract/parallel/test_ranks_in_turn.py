@@ -18,6 +18,8 @@ from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
 from tests.pallas_kernels.harness import jit, lay_out, normal, rope_rows, same_bits
 
+pytestmark = pytest.mark.gpu_parallel
+
 SHAPE = {"model_type": "qwen2", "vocab_size": 256, "hidden_size": 512, "intermediate_size": 1024}
 SHAPE |= {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 SHAPE["max_position_embeddings"] = 2048

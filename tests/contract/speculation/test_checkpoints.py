@@ -106,7 +106,7 @@ def test_a_real_qwen_layer_stays_one(tiny_model, tmp_path):
 
 
 def test_nested_layer_ids_name_the_layers_that_states_leave(tmp_path):
-    target, nested = ROOT / "scripts/llama-3.1-8b", {"eagle_aux_hidden_state_layer_ids": [1, 15, 28]}
+    target, nested = ROOT / "scripts/shapes/llama-3.1-8b", {"eagle_aux_hidden_state_layer_ids": [1, 15, 28]}
     config = json.loads((ROOT / "scripts/shapes/eagle3-llama-3.1-8b/config.json").read_text())
     for settings, taps in [({}, (2, 16, 29)), (TAPS, (0, 1))]:
         folder = save_head(tmp_path, config | {"eagle_config": nested} | settings, {})
@@ -135,7 +135,7 @@ def test_only_a_speculators_config_supplies_the_number_of_drafts(tiny_model, tmp
 
 
 def test_a_config_is_enough_for_dummy_weights():
-    target = ROOT / "scripts/llama-3.1-8b"
+    target = ROOT / "scripts/shapes/llama-3.1-8b"
     first = opened(target, ROOT / "scripts/shapes/eagle-llama-3.1-8b", dummy=True)
     third = opened(target, ROOT / "scripts/shapes/eagle3-llama-3.1-8b", dummy=True)
     assert (first.method, first.config.taps, first.config.draft_vocab_size) == ("eagle", (), 128256)

@@ -12,6 +12,11 @@ from tests.contract.speculation.sizes import SIZES, small_llm
 from tests.support.helpers import bits, generate, params, random_ids
 from tests.support.tiny import EOS, save_model
 
+pytestmark = [
+    pytest.mark.gpu_speculation,
+    pytest.mark.filterwarnings("ignore:This call repeats a sampled prompt"),
+]
+
 FEW = [64, 65, 66]  # "a", "b" and "c". Among so few, ngram is often right.
 HOT = {"temperature": 2}  # The shared noise decides, so a random EAGLE head is often right.
 REQUESTS = [
@@ -123,7 +128,6 @@ def check_each(subject_for, method, prompts, sampling):
 
 # These tests move an ending on, a token at a time, so it falls at every place in a draft.
 SLIDE = range(2, 18)
-pytestmark = pytest.mark.filterwarnings("ignore:This call repeats a sampled prompt")
 
 
 @by_default("eagle3")
