@@ -1,9 +1,13 @@
 import contextlib
+import gc
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
+
+from tests.support.distribution import InGroups, place_in_line
 
 # Test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,9 +21,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
     """One cache for the whole run, shared by its workers and apart from the user's."""
+    from tests.support.compile_once import share_equal_programs
+
     root = tmp_path_factory.getbasetemp()
     shared = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
-    os.environ.setdefault("JAXINFER_CACHE_DIR", str(shared / "programs"))
+    with pytest.MonkeyPatch.context() as patch:
+        if folder := os.environ.setdefault("JAXINFER_CACHE_DIR", str(shared / "programs")):
+            share_equal_programs(patch, Path(folder).expanduser())
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +38,13 @@ def tiny_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.hookimpl(tryfirst=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Many workers take single tests instead, or most would wait for the longest group."""
+    few_workers = len(config.getoption("tx")) <= 4
+    return InGroups(config, log) if few_workers and config.getoption("dist") == "worksteal" else None
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         names = {mark.name for mark in item.iter_markers()}
@@ -38,6 +53,13 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("gpu_core")
     if "exhaustive" not in (asked := config.option.markexpr):
         config.option.markexpr = f"({asked}) and not exhaustive" if asked else "not exhaustive"
+    yield
+    if "gpu_" not in asked:
+        items.sort(key=place_in_line)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of PyTorch, transformers and JAX
 
 
 def pytest_runtest_setup(item):

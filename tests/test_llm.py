@@ -14,7 +14,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from jaxinfer import LLM, SamplingParams, TokensPrompt
-from tests.support.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.support.helpers import (
+    SIZES,
+    SMALL_POOL,
+    bits,
+    chosen_logprobs,
+    generate,
+    params,
+    random_ids,
+    small_llm,
+)
 from tests.support.tiny import BOS, END_OF_TURN, EOS, save_model
 
 PROMPT = random_ids(0, 40)
@@ -138,13 +147,13 @@ def test_defaults_come_from_generation_config(tiny_model, tmp_path, llm):
 
 
 def test_prompt_logprobs_are_whole_on_a_warm_cache_and_after_a_preemption(llm, tiny_model):
-    prompts, sampling = [random_ids(2, 200), random_ids(3, 1040)], params(prompt_logprobs=1, max_tokens=30)
+    prompts, sampling = [random_ids(2, 200), random_ids(3, 1088)], params(prompt_logprobs=1, max_tokens=30)
     cold = generate(llm, prompts, sampling)
-    assert [len(output.prompt_logprobs) for output in cold] == [200, 1040]
+    assert [len(output.prompt_logprobs) for output in cold] == [200, 1088]
     assert cold[0].prompt_logprobs[0] is None
     assert bits(generate(llm, prompts, sampling)) == bits(cold)
     prompts[0] = prompts[0][:191]  # needs a new page while the second is still in its prefill
-    tight = small_llm(tiny_model, max_model_len=1070, num_gpu_blocks_override=77)
+    tight = small_llm(tiny_model, **SMALL_POOL)
     assert bits(generate(tight, prompts, sampling))[1] == bits(cold)[1]
     assert tight.stats.preemptions > 0
 

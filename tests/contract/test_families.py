@@ -11,7 +11,7 @@ from jaxinfer.verify.disturbances import SCHEDULES, Subject, _among_strangers
 from jaxinfer.verify.traffic import Traffic
 from pallas_kernels.backend import SEGMENT
 from tests.contract.test_accuracy import check_bfloat16, check_float32
-from tests.support.helpers import SIZES, random_ids, small_llm
+from tests.support.helpers import FEW_BUCKETS, SIZES, random_ids, small_llm
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.gpu_families
@@ -47,7 +47,6 @@ FAMILIES = {
     "mistral that sees one key": {"model_type": "mistral", "sliding_window": 1, "head_dim": 128},
 }
 PROMPT = random_ids(0, 800)
-FEW_BUCKETS = {"max_num_seqs": 4, "max_num_batched_tokens": 16}  # each one costs a compilation
 WITHOUT_A_CROWD = [disturb for disturb in SCHEDULES if disturb is not _among_strangers]
 
 

@@ -1,16 +1,26 @@
 """The contract, through the public options. Each test also shows that its disturbance occurred."""
 
+import functools
 import os
 import pickle
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 
-from tests.support.helpers import SIZES, bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.support.helpers import (
+    SIZES,
+    bits,
+    chosen_logprobs,
+    generate,
+    params,
+    random_ids,
+    small_llm,
+)
 from tests.support.marks import EXHAUSTIVE_ON_A_CPU
 
 PROMPTS = [random_ids(i, length) for i, length in enumerate([1015, 1, 15, 16, 63, 127, 200, 40])]
@@ -49,9 +59,13 @@ class Baseline:
         return llm.stats
 
 
+# pytest makes the fixture anew whenever the dtype changes from one test to the next.
+baseline_of = functools.cache(Baseline)
+
+
 @pytest.fixture(scope="module", params=[BFLOAT16, pytest.param("float32", marks=pytest.mark.gpu_portable)])
 def base(request, tiny_model):
-    return Baseline(tiny_model, request.param)
+    return baseline_of(tiny_model, request.param)
 
 
 def test_one_request_at_a_time(base):
@@ -101,17 +115,34 @@ def test_prefill_gives_what_decode_gave(base):
     ],
 )
 def test_block_size_pool_and_max_model_len(base, block_size, max_model_len):
-    base.check(base.engine(block_size=block_size, max_model_len=max_model_len, **FEW_BUCKETS))
+    llm = base.engine(block_size=block_size, max_model_len=max_model_len, **FEW_BUCKETS)
+    base.check(llm)
+    layout = llm._instance.description.layout
+    assert (layout.limits.page_size, layout.max_length) == (block_size, max_model_len)
 
 
 @BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
 @pytest.mark.parametrize("caching", [True, False])
-def test_preemption(base, caching):
-    stats = base.check(
-        base.engine(max_model_len=1040, num_gpu_blocks_override=72, enable_prefix_caching=caching)
-    )
-    assert stats.preemptions > 0
-    assert (stats.cached_tokens > 0) <= caching
+def test_preemption(base, caching, monkeypatch):
+    sizes = {
+        "max_model_len": 1040,
+        "num_gpu_blocks_override": 72,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 32,
+    }
+    llm, starts = base.engine(**sizes, enable_prefix_caching=caching), defaultdict(list)
+    launch = llm._instance.runner.launch
+
+    def watched(step):
+        for span in step.admitted:
+            starts[span.request].append(span.position)
+        return launch(step)
+
+    monkeypatch.setattr(llm._instance.runner, "launch", watched)
+    stats = base.check(llm)
+    resumed_at = [position for positions in starts.values() for position in positions[1:]]
+    assert len(resumed_at) == stats.preemptions > 0
+    assert any(resumed_at) == caching  # from its own cached pages, or else from its first token
 
 
 def test_prefix_cache_hits(base):
@@ -194,6 +225,13 @@ def test_a_new_process_with_a_cold_cache_fewer_cores_and_other_jax_settings(base
 
 
 def test_under_a_callers_mesh_and_settings(base):
+    def settings():
+        return (
+            jax.sharding.get_abstract_mesh().axis_names,
+            jax.config.jax_enable_x64,
+            jax.config.jax_disable_jit,
+        )
+
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     with (
         jax.set_mesh(mesh),
@@ -201,4 +239,7 @@ def test_under_a_callers_mesh_and_settings(base):
         jax.disable_jit(),
         jax.default_matmul_precision("bfloat16"),
     ):
-        base.check(base.engine())
+        llm = base.engine()
+        base.check(llm)
+        # Its programs came from the cache, so the bits do not show what a new one is traced under.
+        assert all(settings()) and not any(llm._instance.worker.call(settings))

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from jaxinfer import AsyncLLM
 from tests.contract.speculation.heads import TAPS, eagle3, save_head
 from tests.contract.speculation.sizes import SIZES as SPECULATION_SIZES
-from tests.support.helpers import bits, chosen_logprobs, generate, params, random_ids, small_llm
+from tests.support.helpers import FEW_BUCKETS, bits, chosen_logprobs, generate, params, random_ids, small_llm
 from tests.support.tiny import SHAPE, save_model
 
 POISON, EMBEDDING, V = 300, "model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight"
@@ -102,7 +102,7 @@ def test_a_request_ends_at_its_fault_and_harms_no_other(fragile, caplog):
 
 
 def test_int8_does_not_round_the_fault_away(fragile_model):
-    llm = small_llm(fragile_model, quantization="int8")
+    llm = small_llm(fragile_model, quantization="int8", **FEW_BUCKETS)
     outputs = generate(llm, [POISONED, PROMPT], params(**CLEAN, max_tokens=1))
     assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
 from tests.contract.test_accuracy import our_logprobs, their_logprobs
-from tests.contract.test_families import FAMILIES, FEW_BUCKETS, assert_invariant, subject_of
-from tests.support.helpers import bits, generate, params, random_ids, small_llm
+from tests.contract.test_families import FAMILIES, assert_invariant, subject_of
+from tests.support.helpers import FEW_BUCKETS, bits, generate, params, random_ids, small_llm
 from tests.support.tiny import save_model
 from tests.support.tiny_w8a8 import MIXED, SCHEMES, Scheme, save_with_library, save_without_library, scheme_id
 
@@ -114,10 +114,10 @@ def identity(llm):
 def test_quantising_on_load_or_on_update_equals_converting(tiny_model, tmp_path, kind, dtype):
     source, converted = save_model(tmp_path / "source", seed=1, dtype=dtype), tmp_path / "converted"
     convert(source, converted, quantize=kind)
-    expected = identity(small_llm(converted, dtype="bfloat16"))
-    assert identity(small_llm(source, dtype="bfloat16", quantization=kind)) == expected
+    expected = identity(small_llm(converted, dtype="bfloat16", **FEW_BUCKETS))
+    assert identity(small_llm(source, dtype="bfloat16", quantization=kind, **FEW_BUCKETS)) == expected
 
-    llm = small_llm(tiny_model, quantization=kind)
+    llm = small_llm(tiny_model, quantization=kind, **FEW_BUCKETS)
     before = identity(llm)
     assert before[0] != expected[0] and before[1] != expected[1]
     floats, quantised = (

@@ -135,7 +135,7 @@ def test_batching_changes_no_generation(tiny_model, ours):
     assert expected[1] != expected[2], "the repeats of a sampled request are different samples"
     assert ours.generate_until(requests[3:]) == expected[3:]
 
-    alone = JaxinferLM(tiny_model, **ENGINE, max_num_seqs=1)
+    alone = JaxinferLM(tiny_model, **CRAMPED | {"max_num_seqs": 1})
     assert alone.generate_until(requests) == expected
     assert alone.llm.stats.preemptions == 0
 

@@ -41,14 +41,14 @@ def setting(request):
     return Hopper(device.core_count) if name == "hopper" else Portable(device.platform == "cpu"), dtype
 
 
-def check_rows(op, expected, tolerance, *inputs):
+def check_rows(op, expected, tolerance, x, weights):
     """Run `op` on 1,024 rows, then on a few of them at another offset, with NaN for padding."""
-    whole = np.asarray(jit(op)(np.int32(1024), *inputs))
+    whole = np.asarray(jit(op)(np.int32(1024), x, weights))
     assert relative_error(whole, expected) < tolerance
     smallest = 2 if jax.default_backend() == "cpu" else 8
     for rows, live in [(smallest, 1), (32, 19), (192, 130), (512, 300)]:
-        some = [np.pad(x[5 : 5 + live], [(0, rows - live), (0, 0)], constant_values=np.nan) for x in inputs]
-        assert same_bits(np.asarray(jit(op)(np.int32(live), *some))[:live], whole[5 : 5 + live]), rows
+        some = np.pad(x[5 : 5 + live], [(0, rows - live), (0, 0)], constant_values=np.nan)
+        assert same_bits(np.asarray(jit(op)(np.int32(live), some, weights))[:live], whole[5 : 5 + live]), rows
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,9 @@ def test_linear(setting, widths, bias, out_dtype):
     expected, ready = reference.linear(x, layers, jnp.float32), [packed(backend, p) for p in layers]
     embedded = backend.embed(jnp.asarray(ready[0].weight), np.array([100, 3]))
     assert same_bits(embedded, layers[0].weight[[100, 3]])
-    check_rows(lambda live, x: backend.linear(x, ready, live, out_dtype), expected, TOLERANCE[out_dtype], x)
+    check_rows(
+        lambda live, x, w: backend.linear(x, w, live, out_dtype), expected, TOLERANCE[out_dtype], x, ready
+    )
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="other devices keep to one tile shape")
@@ -78,7 +80,7 @@ def test_swiglu(setting):
     backend, dtype = setting
     x, layers = normal(0, 1024, 576, dtype=dtype), [projection(seed, 320, 576, dtype) for seed in (1, 3)]
     expected, ready = reference.swiglu(x, *layers, jnp.float32), [packed(backend, p) for p in layers]
-    check_rows(lambda live, x: backend.swiglu(x, *ready, live, dtype), expected, TOLERANCE[dtype], x)
+    check_rows(lambda live, x, w: backend.swiglu(x, *w, live, dtype), expected, TOLERANCE[dtype], x, ready)
 
 
 QUANTIZERS = {
@@ -136,7 +138,7 @@ def test_8_bit_matmuls(setting, quantizer, gated):
         jit(lambda x: backend.quantize(x, quantizer, jnp.int32(1024)))(x),
     )
 
-    def op(live, x):
+    def op(live, x, ready):
         rows = backend.quantize(x, quantizer, live)
         return (
             backend.swiglu(rows, *ready, live, dtype) if gated else backend.linear(rows, ready, live, dtype)
@@ -144,7 +146,7 @@ def test_8_bit_matmuls(setting, quantizer, gated):
 
     wide = jnp.float32
     expected = reference.swiglu(rounded, *layers, wide) if gated else reference.linear(rounded, layers, wide)
-    check_rows(op, expected, TOLERANCE[dtype], x)
+    check_rows(op, expected, TOLERANCE[dtype], x, ready)
 
 
 def test_int8_sums_are_exact_beyond_what_float32_holds(setting):
@@ -162,7 +164,7 @@ def test_rms_norm(setting, width):
     backend, dtype = setting
     x, weight = normal(0, 1024, width, scale=0.01, dtype=dtype), normal(1, width, dtype=dtype)
     expected = reference.rms_norm(jnp.asarray(x), weight, 1e-5)
-    check_rows(lambda live, x: backend.rms_norm(x, weight, 1e-5, live), expected, TOLERANCE[dtype], x)
+    check_rows(lambda live, x, w: backend.rms_norm(x, w, 1e-5, live), expected, TOLERANCE[dtype], x, weight)
 
 
 @pytest.mark.parametrize("rows", [8, SKIP_PADDING_FROM])
@@ -204,8 +206,9 @@ def test_attention_is_the_same_however_it_is_cut(setting, heads):
     sequences = projections(heads, (1300, 700, 30), dtype)
     paged = PagedSequences(backend, heads, sequences, page_size=64)
     whole = paged.run(2048, chunks=[(i, 0, len(qkv)) for i, qkv in enumerate(sequences)])
+    exact = jit(lambda qkv, rope: reference.attention(qkv, rope, heads))  # far fewer programs than op by op
     for qkv, out in zip(sequences, whole, strict=True):
-        assert relative_error(out, reference.attention(qkv, paged.rope[: len(qkv)], heads)) < TOLERANCE[dtype]
+        assert relative_error(out, exact(qkv, paged.rope[: len(qkv)])) < TOLERANCE[dtype]
 
     edges = [0, 1, 15, 16, 63, 64, 127, 128, 511, 512, 513, 1023, 1024, 1299]
     decodes = [(0, at) for at in edges] + [(1, 699)]

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.helpers import SIZES, small_llm
+from tests.support.helpers import SIZES, SMALL_POOL, small_llm
 
 # A server compiles every bucket, so it gets few. Its pool is easy to fill.
-SMALL = SIZES | {"max_num_seqs": 8, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}
+SMALL = SIZES | SMALL_POOL
 ENGINE_FLAGS = [word for name, value in SMALL.items() for word in (f"--{name}", value)]  # with underscores
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
 

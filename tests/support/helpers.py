@@ -8,6 +8,9 @@ from jaxinfer import LLM, SamplingParams
 # One set of sizes, so that most tests share their compiled programs.
 SIZES = {"max_model_len": 1280, "num_gpu_blocks_override": 256, "block_size": 16, "max_num_seqs": 16}
 SIZES["max_num_batched_tokens"] = 256
+# Each bucket costs a compilation, and so does each size of pool. Prefer these to sizes of a test's own.
+FEW_BUCKETS = {"max_num_seqs": 4, "max_num_batched_tokens": 16}
+SMALL_POOL = {"max_num_seqs": 8, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}
 
 
 def small_llm(model, **options):
