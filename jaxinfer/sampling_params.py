@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass
 from enum import Enum
 from typing import Any, Self
 
-from jaxinfer.options.schema import Lacking, Schema, check_asks_nothing, checked_field, readers_of
+from jaxinfer.options.schema import Lacking, Schema, check_asks_nothing, checked, readers_of
 from jaxinfer.options.values import (
     as_bool,
     as_float,
@@ -143,7 +143,7 @@ class SamplingParams:
         self._check_combinations()
 
     def checked(self) -> "SamplingParams":
-        """An independent copy, checked_field, in the one spelling that the engine reads."""
+        """An independent copy, checked, in the one spelling that the engine reads."""
         params = SamplingParams(**vars(self))
         if params.seed == -1:
             params.seed = None

@@ -85,7 +85,7 @@ def _json_or_text(word: str) -> Any:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The engine flags that were given, checked_field, for `LLM(args.model, **options)`."""
+    """The engine flags that were given, checked, for `LLM(args.model, **options)`."""
     names = [option.name for option in fields(EngineOptions)]
     given = {name: value for name in (*names, *_VLLM_ONLY) if (value := getattr(args, name)) is not None}
     EngineOptions.parse(given)

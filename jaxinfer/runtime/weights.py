@@ -36,7 +36,7 @@ def _scramble(x: jax.Array) -> jax.Array:
 def _checksum(tensor: jax.Array, rows: int, shards: int) -> jax.Array:
     """A wrapping sum of hashes of (index, value), over the first `rows` rows of all shards together.
 
-    A last word, from the same pass, counts the values that are not finite.
+    A last word, from the same read, counts the values that are not finite.
     """
     bits = tensor.reshape(-1).view(f"u{tensor.dtype.itemsize}").astype(jnp.uint32)
     index = jnp.arange(tensor.size, dtype=jnp.uint32)

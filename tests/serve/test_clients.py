@@ -137,7 +137,7 @@ def test_a_thousand_requests_of_vllm_bench_serve_at_once(server, llm):
 
 def test_the_load_script(server):
     flags = f"--api-key {KEY} --clients 2 --requests 3 --prompt-tokens 8 --output-tokens 20"
-    command = [sys.executable, ROOT / "scripts" / "load_server.py", server.url, *flags.split()]
+    command = [sys.executable, "-m", "scripts.bench", "server", server.url, *flags.split()]
     figures = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
     assert (figures["requests"], figures["output_tokens"]) == (3, 60)
     assert list(figures["first_token_ms"]) == list(figures["between_tokens_ms"]) == ["p50", "p90", "p99"]

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxinfer.models.config import ModelConfig
-from scripts.collectives import collectives, lower_step
+from scripts.tune.collectives import collectives, lower_step
 from tests.support.tiny import SHAPE
 
 
