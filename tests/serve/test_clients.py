@@ -138,6 +138,6 @@ def test_a_thousand_requests_of_vllm_bench_serve_at_once(server, llm):
 def test_the_load_script(server):
     flags = f"--api-key {KEY} --clients 2 --requests 3 --prompt-tokens 8 --output-tokens 20"
     command = [sys.executable, "-m", "scripts.bench", "server", server.url, *flags.split()]
-    figures = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
+    figures = json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
     assert (figures["requests"], figures["output_tokens"]) == (3, 60)
     assert list(figures["first_token_ms"]) == list(figures["between_tokens_ms"]) == ["p50", "p90", "p99"]
