@@ -7,7 +7,7 @@ from dataclasses import MISSING, dataclass
 from enum import Enum
 from typing import Any, Self
 
-from jaxinfer.options.schema import Lacking, Schema, check_asks_nothing, checked, readers_of
+from jaxinfer.options.schema import Lacking, Schema, check_asks_nothing, checked_field, readers_of
 from jaxinfer.options.values import (
     as_bool,
     as_float,
