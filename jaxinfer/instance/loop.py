@@ -44,6 +44,7 @@ class Loop:
         self.stats = stats
         # Hears of each sample that has grown or ended, before its track changes.
         self.observer: Callable[[Track, float], None] | None = None
+        self.step_observer: Callable[[int], None] | None = None  # hears how many tokens each step computes
         self._tracks: dict[Request, Track] = {}
         self._exports: dict[Request, Export] = {}  # finished, with KV left to read
         self._turn_is_queued = False
@@ -85,8 +86,10 @@ class Loop:
 
     def _step(self) -> None:
         if self.engine.unfinished:
-            began = time.monotonic()
+            began, computed = time.monotonic(), self.stats.computed_tokens
             admitted, changed = self.engine.step()
+            if self.step_observer and self.stats.computed_tokens > computed:
+                self.step_observer(self.stats.computed_tokens - computed)
             for track in map(self._tracks.__getitem__, admitted):
                 track.admitted = track.admitted or began
             self._publish(changed)
