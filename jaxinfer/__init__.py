@@ -2,22 +2,28 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jaxinfer.inputs import TextPrompt, TokensPrompt
+from jaxinfer.inputs import PromptType, TextPrompt, TokensPrompt
 from jaxinfer.kv_bundle import KVBundle
+from jaxinfer.options.engine_args import AsyncEngineArgs, EngineArgs
 from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxinfer.async_llm import AsyncLLM
+    from jaxinfer.async_llm import AsyncLLM as AsyncLLMEngine
     from jaxinfer.llm import LLM
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
     "KVBundle",
     "Logprob",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "ScoreOutput",
@@ -32,7 +38,7 @@ def __getattr__(name: str) -> Any:
         from jaxinfer.llm import LLM
 
         return LLM
-    if name == "AsyncLLM":
+    if name in ("AsyncLLM", "AsyncLLMEngine"):
         from jaxinfer.async_llm import AsyncLLM
 
         return AsyncLLM

@@ -10,6 +10,7 @@ __all__ = ["PromptType", "TextPrompt", "TokensPrompt", "parse_prompt", "parse_pr
 
 class TextPrompt(TypedDict):
     prompt: str
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
@@ -17,6 +18,7 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
 
 
 PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
@@ -43,7 +45,8 @@ def parse_prompt(name: str, prompt: Any) -> str | list[int]:
     if not isinstance(prompt, Mapping):
         raise refusal(name, _FORMS, prompt)
     for key, value in prompt.items():
-        if key not in ("prompt", "prompt_token_ids") and value is not None:
+        is_empty = value is None or (isinstance(value, Mapping) and not value)  # as multi_modal_data may be
+        if key not in ("prompt", "prompt_token_ids") and not is_empty:
             raise ValueError(f"{name} has the unsupported key {key!r}. A prompt is {_FORMS}.")
     if (ids := prompt.get("prompt_token_ids")) is not None:
         return as_token_ids(f'"prompt_token_ids" of {name}', ids)

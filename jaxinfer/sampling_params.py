@@ -88,7 +88,18 @@ def _output_kind(name: str, value: Any) -> RequestOutputKind:
 
 
 _penalty = within(as_float, -2, 2, "in [-2, 2]")
-_logprob_count = within(as_int, -1, math.inf, "at least 0, or -1 for the whole vocabulary")
+
+
+def _logprob_count(name: str, value: Any) -> int:
+    read = within(as_int, -1, math.inf, "at least 0, or -1 for the whole vocabulary")
+    return 1 if plain(value) is True else read(name, value)
+
+
+class StructuredOutputsParams:
+    """Scripts import it even where they constrain nothing. Making one is refused."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        check_asks_nothing("structured_outputs", self, ())
 
 
 @dataclass(init=False)
@@ -143,7 +154,7 @@ class SamplingParams:
         self._check_combinations()
 
     def checked(self) -> "SamplingParams":
-        """An independent copy, checked_field, in the one spelling that the engine reads."""
+        """An independent copy, checked, in the one spelling that the engine reads."""
         params = SamplingParams(**vars(self))
         if params.seed == -1:
             params.seed = None
@@ -170,9 +181,11 @@ class SamplingParams:
 
 
 _LACKING: Lacking = {
+    "early_stopping": (False,),
     "extra_args": ({},),
     "flat_logprobs": (False,),
     "guided_decoding": (),
+    "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": (),
     "output_text_buffer_length": (0,),
@@ -187,6 +200,7 @@ _LACKING: Lacking = {
     "thinking_token_budget": (),
     "trace_decode_token_ids": (),
     "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
     "watermarking": (False,),
 }
 _SCHEMA = Schema("SamplingParams field", readers_of(SamplingParams) | {"output_kind": _output_kind}, _LACKING)

@@ -28,9 +28,11 @@ class Checkpoint:
         return select_tensors(self.config, weights_format.stored_tensors(self.source), self.source.name)
 
 
-def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike, revision: str | None = None, download_dir: str | None = None
+) -> Checkpoint:
     """Opens a hub name, a Hugging Face folder or a converted folder, and touches no weights."""
-    source = open_source(model, revision)
+    source = open_source(model, revision, download_dir)
     # First, because a later format may have a config that we would refuse for a less useful reason.
     converted = converted_format.is_converted(source)
     settings = read_json(source.require(CONFIG))

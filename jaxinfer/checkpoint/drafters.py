@@ -25,11 +25,13 @@ class DraftCheckpoint:
     tensors: Callable[[], LazyTensors] = lambda: LazyTensors({})
 
 
-def open_drafter(spec: SpeculativeConfig, target: Checkpoint, *, dummy: bool) -> DraftCheckpoint:
+def open_drafter(
+    spec: SpeculativeConfig, target: Checkpoint, *, dummy: bool, download_dir: str | None = None
+) -> DraftCheckpoint:
     """Fetches the drafter's files and checks their headers. With `dummy`, it touches no weights."""
     if spec.model is None:
         return DraftCheckpoint("ngram", _draft_count(spec, {}), None)
-    source = open_source(spec.model, spec.revision)
+    source = open_source(spec.model, spec.revision, download_dir)
     converted_format.is_converted(source)  # a later format is refused before its config can be
     settings = read_json(source.require(CONFIG))
     count = _draft_count(spec, settings)
@@ -44,7 +46,7 @@ def open_drafter(spec: SpeculativeConfig, target: Checkpoint, *, dummy: bool) ->
 
     config: EagleConfig | ModelConfig
     if method == "draft_model":
-        checkpoint = open_checkpoint(spec.model, spec.revision)
+        checkpoint = open_checkpoint(spec.model, spec.revision, download_dir)
         config = checkpoint.config
         _check_vocabulary(source, config.vocab_size, target, padding_may_differ=True)
     else:
@@ -140,7 +142,9 @@ def _check_vocabulary(source: Source, size: int, target: Checkpoint, *, padding_
 
 
 def _tokenizer_folder(source: Source) -> Path | None:
-    return find_tokenizer(source.name, source.revision if isinstance(source, HubRepository) else None)
+    if isinstance(source, HubRepository):
+        return find_tokenizer(source.name, source.revision, source.download_dir)
+    return find_tokenizer(source.name)
 
 
 def _ordinary_tokens(folder: Path) -> dict[int, str]:

@@ -63,19 +63,24 @@ class Folder(Source):
 class HubRepository(Source):
     """Never lists the repository, because some mirrors serve only files."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, download_dir: str | None = None) -> None:
         self.name = name
         self.revision = revision
+        self.download_dir = download_dir
         self._commit: str | None = None  # that of the first file found
 
     def find(self, filename: str) -> Path | None:
         # A commit never changes, so what the cache knows of it needs no hub, which may be down or slow.
         if self._commit:
-            cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self._commit)
+            cached = huggingface_hub.try_to_load_from_cache(
+                self.name, filename, self.download_dir, self._commit
+            )
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
         try:
-            path = huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
+            path = huggingface_hub.hf_hub_download(
+                self.name, filename, revision=self.revision, cache_dir=self.download_dir
+            )
         except Exception as error:  # The HTTP library, and so its errors, varies with the client's version.
             if self._means_absent(error, filename):
                 return None
@@ -96,7 +101,7 @@ class HubRepository(Source):
             huggingface_hub.constants.HF_HUB_OFFLINE or getattr(response, "status_code", None) == 404
         ):
             return True
-        cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        cached = huggingface_hub.try_to_load_from_cache(self.name, filename, self.download_dir, self.revision)
         return cached is huggingface_hub._CACHED_NO_EXIST
 
     def _failure(self, error: Exception, filename: str) -> ValueError:
@@ -132,8 +137,10 @@ class HubRepository(Source):
         return ValueError(f"{model} is not a folder, and the hub has no {filename} for it; check the name")
 
 
-def open_source(model: str | os.PathLike, revision: str | None = None) -> Source:
-    """A folder if one exists under that name, else a hub repository. A folder ignores `revision`."""
+def open_source(
+    model: str | os.PathLike, revision: str | None = None, download_dir: str | None = None
+) -> Source:
+    """A folder if one exists under that name, else a hub repository. A folder ignores the other arguments."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise ValueError(f"expected a hub name or a folder, not {model!r}")
     if not isinstance(revision, str | None):
@@ -144,7 +151,7 @@ def open_source(model: str | os.PathLike, revision: str | None = None) -> Source
     if os.path.exists(path):
         raise ValueError(f"{model} is a file; give the folder that holds the checkpoint")
     if isinstance(model, str) and _is_hub_name(model):
-        return HubRepository(model, revision)
+        return HubRepository(model, revision, download_dir)
     raise ValueError(f"the folder {model} does not exist; give an existing folder or a hub name (owner/name)")
 
 

@@ -4,6 +4,8 @@ import logging
 import os
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateSyntaxError
+
 from jaxinfer.checkpoint import Checkpoint, find_tokenizer, open_checkpoint
 from jaxinfer.checkpoint.drafters import DraftCheckpoint, open_drafter
 from jaxinfer.engine.speculation import Speculation
@@ -31,11 +33,11 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: str | os.PathLike, options: EngineOptions) -> Plan:
-    checkpoint, stats = open_checkpoint(model, options.revision), Stats()
+    checkpoint, stats = open_checkpoint(model, options.revision, options.download_dir), Stats()
     config = _quantized(checkpoint.config, options.quantization)
     defaults = sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
-    spec = options.speculative_config
-    draft = open_drafter(spec, checkpoint, dummy=options.load_format == "dummy") if spec else None
+    spec, dummy = options.speculative_config, options.load_format == "dummy"
+    draft = open_drafter(spec, checkpoint, dummy=dummy, download_dir=options.download_dir) if spec else None
     runner, layout, mesh, speculation = assemble(options, config, checkpoint.stored_dtype, draft, stats)
 
     tokenizer = _load_tokenizer(model, options)
@@ -45,6 +47,8 @@ def make_plan(model: str | os.PathLike, options: EngineOptions) -> Plan:
     description = ModelDescription(
         options, config, layout, tokenizer, eos, defaults, drafts, mesh.is_multi_process
     )
+    if options.chat_template:
+        _assign_template(description.require_tokenizer("chat_template"), options.chat_template)
     parts = fingerprint_parts(
         weights="",
         config=config,
@@ -62,12 +66,21 @@ def _load_tokenizer(model: str | os.PathLike, options: EngineOptions) -> Tokeniz
     if options.skip_tokenizer_init:
         return None
     revision = options.tokenizer_revision or (None if options.tokenizer else options.revision)
-    if folder := find_tokenizer(options.tokenizer or model, revision):
+    if folder := find_tokenizer(options.tokenizer or model, revision, options.download_dir):
         return Tokenizer(folder)
     if options.tokenizer:
         raise ValueError(f"{options.tokenizer} has no tokenizer files. Name one that has a tokenizer.json.")
     logger.warning(f"{model} has no tokenizer, so prompts must be token ids, and outputs have no text.")
     return None
+
+
+def _assign_template(tokenizer: Tokenizer, template: str) -> None:
+    tokenizer.hf.chat_template = template
+    try:
+        tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+    except ValueError as error:
+        if isinstance(error.__cause__, TemplateSyntaxError):  # any other fault may be this chat's alone
+            raise ValueError(f"chat_template is not valid Jinja ({error.__cause__}). Correct it.") from None
 
 
 def _quantized(config: ModelConfig, kind: str | None) -> ModelConfig:

@@ -1,10 +1,13 @@
 """The options of `LLM` and of the commands: their defaults, their checks, and vLLM's that we do not have."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from jaxinfer.options import vllm_names
 from jaxinfer.options.schema import ANY_VALUE, Lacking, Schema, checked_field, readers_of
 from jaxinfer.options.speculative import SpeculativeConfig
 from jaxinfer.options.values import (
@@ -13,6 +16,7 @@ from jaxinfer.options.values import (
     as_float,
     as_int,
     as_name,
+    as_text,
     at_least,
     is_collection,
     one_of,
@@ -43,7 +47,26 @@ def _devices(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(map(plain, value))
 
 
-def _any_truth(name: str, value: Any) -> bool:
+def _folder(name: str, value: Any) -> str:
+    folder = os.path.expanduser(as_name(name, value))
+    if not folder or os.path.isfile(folder):
+        raise refusal(name, "a folder, which need not exist yet", value)
+    return folder
+
+
+def _template(name: str, value: Any) -> str:
+    text = as_name(name, value)
+    if os.path.isfile(path := os.path.expanduser(text)):
+        try:
+            text = Path(path).read_text("utf-8")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"Cannot read the {name} {path} ({error}). Give a UTF-8 file.") from None
+    if "{" not in text:  # a misspelt path is valid Jinja, and would become the whole prompt
+        raise refusal(name, "Jinja source, or the path of a file that holds some", value)
+    return as_text(name, text)
+
+
+def any_truth(name: str, value: Any) -> bool:
     """For a switch that changes no result, and so takes any value, as vLLM's no-ops do."""
     return str(value).lower() in ("true", "1", "yes", "on")
 
@@ -55,6 +78,12 @@ class EngineOptions:
     tokenizer: str | None = _option(str, None, "a hub name or folder, if not the model's")
     revision: str | None = _option(str, None, "the model's branch, tag or commit on the hub")
     tokenizer_revision: str | None = _option(str, None, "the same, for the tokenizer")
+    download_dir: str | None = _option(
+        str, None, "where hub files are kept, if not in the hub's cache", _folder
+    )
+    chat_template: str | None = _option(
+        str, None, "Jinja, or its file, in place of the tokenizer's", _template
+    )
     skip_tokenizer_init: bool = _option(bool, False, "load no tokenizer: token ids in, token ids out")
     dtype: str = _option(
         str, "auto", "of weights, activations and KV", _dtype_name, choices=("auto", "bfloat16", "float32")
@@ -84,7 +113,7 @@ class EngineOptions:
     )
     enable_prefix_caching: bool = _option(bool, True, "reuse the KV of prefixes seen before")
     disable_cascade_attn: bool = _option(
-        object, False, "read a shared prefix again for each request", _any_truth
+        object, False, "read a shared prefix again for each request", any_truth
     )
     max_logprobs: int = _option(
         int, 20, "the most logprobs a request may ask for", at_least(0, or_unlimited=True)
@@ -117,12 +146,14 @@ _NO_OPS = (
     "disable_async_output_proc",
     "disable_cascade_attn",
     "disable_custom_all_reduce",
+    "disable_log_requests",
     "disable_log_stats",
     "distributed_executor_backend",
     "enable_chunked_prefill",
     "enable_sleep_mode",
     "enforce_eager",
     "max_seq_len_to_capture",
+    "model_impl",
     "priority",
     "swap_space",
     "trust_remote_code",
@@ -132,9 +163,10 @@ _NO_OPS = (
 LACKING: Lacking = {
     **dict.fromkeys(_NO_OPS, ANY_VALUE),
     "chat_template_content_format": ("auto", "string"),
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
     "data_parallel_size": (1,),
     "device": ("auto",),
-    "download_dir": (),
     "enable_lora": (False,),
     "hf_overrides": ({},),
     "hf_token": (),
@@ -145,13 +177,16 @@ LACKING: Lacking = {
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
     "runner": ("auto", "generate"),
+    "scheduling_policy": ("fcfs",),
     "task": ("auto", "generate"),
     "tokenization_kwargs": ({},),
     "tokenizer_mode": ("auto", "hf"),
 }
-_SCHEMA = Schema("option", readers_of(EngineOptions), LACKING)
+_SCHEMA = Schema("option", readers_of(EngineOptions), LACKING, others=vllm_names.ENGINE)
 
 
 def check_other_options(given: Mapping[str, Any], *own: str) -> None:
     """For a function's `**options`, beside the arguments that it names itself."""
-    Schema("option", dict.fromkeys(own, lambda _, value: value), LACKING).read(given)
+    Schema("option", dict.fromkeys(own, lambda _, value: value), LACKING, others=vllm_names.ENGINE).read(
+        given
+    )

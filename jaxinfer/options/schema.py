@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jaxinfer.options.values import Reader, plain
+from jaxinfer.options.vllm_names import is_among
 
 # For each name that we lack, the values besides None that ask for nothing, or ANY_VALUE for a no-op.
 Lacking = Mapping[str, Collection[object] | None]
@@ -29,6 +30,7 @@ class Schema:
     readers: Mapping[str, Reader]
     lacking: Lacking
     prefix: str = ""  # of each name, in messages
+    others: str = ""  # more names that we lack, from `vllm_names`
 
     def read(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Our own values, as plain copies. None means the default, so it is left out."""
@@ -39,6 +41,9 @@ class Schema:
                     values[name] = self.readers[name](self.prefix + name, value)
             elif name in self.lacking:
                 check_asks_nothing(self.prefix + name, value, self.lacking[name])
+            elif is_among(name, self.others):
+                is_switch = name.startswith(("enable_", "disable_", "use_"))
+                check_asks_nothing(self.prefix + name, value, (False,) if is_switch else ())
             else:
                 close = difflib.get_close_matches(str(name), self.readers, n=1)
                 cure = f"Did you mean {close[0]!r}?" if close else f"Use one of {', '.join(self.readers)}."

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxinfer.options import vllm_names
 from jaxinfer.options.schema import ANY_VALUE, Lacking, Schema, checked_field, readers_of
 from jaxinfer.options.values import as_bool, as_int, as_name, one_of, refusal, within
 
@@ -65,7 +66,13 @@ class SpeculativeConfig:
         return cls(**given)
 
 
-_SCHEMA = Schema("speculative_config key", readers_of(SpeculativeConfig), _LACKING, "speculative_config's ")
+_SCHEMA = Schema(
+    "speculative_config key",
+    readers_of(SpeculativeConfig),
+    _LACKING,
+    "speculative_config's ",
+    vllm_names.SPECULATIVE,
+)
 
 
 def _ngram_lookup(given: Mapping[str, Any]) -> dict[str, int]:

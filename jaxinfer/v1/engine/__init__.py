@@ -1,0 +1,1 @@
+"""Part of a path from which vLLM's scripts import."""
