@@ -16,10 +16,11 @@ from jaxinfer.options.engine import LACKING, EngineOptions
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VLLM_ONLY = [name for name in LACKING if not hasattr(EngineOptions, name)]
 _LENGTHS = ("max_model_len", "max_num_batched_tokens")
-_SHORT = {
+_ALIASES = {
     "compilation_config": ["-cc"],
     "data_parallel_size": ["-dp"],
     "decode_context_parallel_size": ["-dcp"],
+    "gpu_memory_utilization": ["--device-memory-utilization"],
     "pipeline_parallel_size": ["-pp"],
     "speculative_config": ["-sc"],
     "tensor_parallel_size": ["-tp"],
@@ -106,7 +107,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] =
 
 
 def _spellings(name: str) -> list[str]:
-    return [flag_name(name), *_SHORT.get(name, ())]
+    return [flag_name(name), *_ALIASES.get(name, ())]
 
 
 def _add_loose_flag(group: Any, name: str, description: str) -> None:

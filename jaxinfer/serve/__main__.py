@@ -49,19 +49,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     from jaxinfer.instance.async_streams import AsyncStreams
     from jaxinfer.instance.instance import Instance
     from jaxinfer.serve.app import make_app
+    from jaxinfer.serve.replies import served_fingerprint
 
     streams = AsyncStreams(Instance(model, EngineOptions.parse(options)))
     streams.instance.warm_up()
     app = make_app(streams, model, server)
     gc.collect()
     gc.freeze()  # or each full collection would walk JAX's and transformers' objects, and stall every stream
-    what = f"{server.served_model_name[0]} with the fingerprint {streams.instance.fingerprint}"
+    fingerprint = served_fingerprint(streams.instance.fingerprint, server)
+    what = f"{server.served_model_name[0]} with the fingerprint {fingerprint}"
     listener.serve(
         app,
         what,
         server.client_timeout,
         server.shutdown_timeout,
         log_requests=not server.disable_log_requests,
+        log_level=server.uvicorn_log_level,
     )
     if streams.cause_of_death or wait([streams.abort()], server.engine_timeout).not_done:
         os._exit(1)  # a plain exit would wait for the engine's thread, which may be stuck

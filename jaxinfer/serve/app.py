@@ -6,25 +6,34 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from jaxinfer import __version__
 from jaxinfer.instance.async_streams import AsyncStreams, EngineDeadError
+from jaxinfer.serve.controls import Controls
 from jaxinfer.serve.gate import Gate, Queue
 from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.kv_leases import KVLeases
 from jaxinfer.serve.kv_pulls import KVPuller
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.orders import Desk
-from jaxinfer.serve.protocol import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from jaxinfer.serve.orders import Desk, check_model_name
+from jaxinfer.serve.protocol import (
+    SCHEMA_REFERENCE,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+    UpdateWeightsBody,
+    takes,
+)
 from jaxinfer.serve.replies import ChatReply, CompletionReply
 from jaxinfer.serve.threads import Threads
 from jaxinfer.serve.wire import ApiError, json_response, to_json
@@ -33,7 +42,6 @@ logger = logging.getLogger("jaxinfer")
 
 _THREADS = 8  # for parsing, tokenising and writing replies
 _KV_CHUNK_BYTES = 2**20
-_SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
 def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastAPI:
@@ -43,15 +51,16 @@ def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastA
         Metrics(instance, options.served_model_name[0]),
     )
     leases, puller = KVLeases(streams, options), KVPuller(instance, options, metrics.kv_pulls)
-    threads = Threads()
-    generation = Generation(streams, options, queue, leases, puller, threads)
-    instance.loop.observer = metrics.observe
+    threads, controls = Threads(), Controls(streams)
+    generation = Generation(streams, options, queue, leases, puller, threads, controls)
+    instance.loop.observer, instance.loop.step_observer = metrics.observe, metrics.step_tokens.observe
+    metrics.sleep_level = lambda: controls.sleep_level
     metrics.kv_lease_bytes.set_function(lambda: leases.held_bytes)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "jaxinfer-http"))
-        watchdog = asyncio.create_task(_watch(streams, options.engine_timeout))
+        watchdog = asyncio.create_task(_watch(streams, controls, options.engine_timeout))
         async with puller.http:
             yield
         watchdog.cancel()
@@ -59,31 +68,43 @@ def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastA
     # FastAPI's documentation pages would load scripts from other hosts.
     app = FastAPI(title="jaxinfer", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None)
     app.add_middleware(Gate, options.api_key, options.max_body_bytes, queue, options.client_timeout)
+    if options.allowed_origins:  # outside the gate, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=options.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     for kind in (ApiError, EngineDeadError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+    @app.post("/v1/completions", openapi_extra=takes(CompletionBody))
     async def completions(request: Request) -> Response:
         return await generation.answer(request, desk.completion, CompletionReply)
 
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+    @app.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
         return await generation.answer(request, desk.chat, ChatReply)
 
-    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    @app.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         return json_response(await threads.read(desk.tokenize, await request.body()))
 
-    @app.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    @app.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         return json_response(await threads.read(desk.detokenize, await request.body()))
 
+    card = {"object": "model", "created": started, "owned_by": "jaxinfer", "root": model}
+    card["max_model_len"] = instance.description.layout.max_length
+
     @app.get("/v1/models")
     async def models() -> Response:
-        card = {"object": "model", "created": started, "owned_by": "jaxinfer", "root": model}
-        card["max_model_len"] = instance.description.layout.max_length
         cards = [{"id": name, **card} for name in options.served_model_name]
         return json_response(to_json({"object": "list", "data": cards}))
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if not name:
+            return await models()
+        check_model_name(name, options)
+        return json_response(to_json({"id": name, **card}))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
@@ -115,16 +136,11 @@ def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastA
             data = await asyncio.to_thread(leases.take((ticket, place)).to_bytes)
             return StreamingResponse(_in_chunks(data), media_type="application/octet-stream")
 
-    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody)
-    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_SCHEMA_REFERENCE)
+    controls.add_routes(app, options)
+    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, UpdateWeightsBody)
+    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=SCHEMA_REFERENCE)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
-
-
-def _takes(body: type[Body]) -> dict[str, Any]:
-    """Describes a body that the route parses itself, since FastAPI would do so on the event loop."""
-    schema = {"$ref": _SCHEMA_REFERENCE.format(model=body.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -135,7 +151,10 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, f"{error.detail}. See /openapi.json.").response(error.headers)
     if isinstance(error, RequestValidationError):
-        return ApiError(400, f"The path is not valid: {error.errors()[0]['msg']}.").response()
+        where, name, *_ = (first := error.errors()[0])["loc"]
+        return ApiError(
+            400, f"The {where} is not valid: for {name}, {first['msg'].lower()}.", name
+        ).response()
     return ApiError(500, "The server failed. Its log says why.").response()
 
 
@@ -145,12 +164,16 @@ async def _in_chunks(data: bytes) -> AsyncIterator[bytes]:
         await asyncio.sleep(0)  # a fast reader would otherwise keep the event loop to itself
 
 
-async def _watch(streams: AsyncStreams, timeout: int) -> None:
-    """A device that hangs raises nothing, but its thread stops taking calls."""
-    try:
-        while True:
-            await asyncio.wait_for(asyncio.wrap_future(streams.instance.worker.start(lambda: None)), timeout)
-            await asyncio.sleep(1)
-    except TimeoutError:
-        streams.die(f"it has been stuck for {timeout} s, which is the --engine-timeout")
-        logger.error(streams.cause_of_death)
+async def _watch(streams: AsyncStreams, controls: Controls, timeout: int) -> None:
+    """A device that hangs raises nothing, but its thread stops taking calls. In a drain, steps count."""
+    worker, stats = streams.instance.worker, streams.instance.loop.stats
+    call, steps, last_sign = worker.start(lambda: None), stats.steps, time.monotonic()
+    while time.monotonic() - last_sign < timeout:
+        await asyncio.sleep(1)
+        answered = call.done()
+        if answered or stats.steps != steps or controls.moving_weights:
+            steps, last_sign = stats.steps, time.monotonic()
+        if answered:
+            call = worker.start(lambda: None)
+    streams.die(f"it has been stuck for {timeout} s, which is the --engine-timeout")
+    logger.error(streams.cause_of_death)

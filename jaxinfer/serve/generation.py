@@ -11,6 +11,7 @@ from starlette.responses import Response, StreamingResponse
 
 from jaxinfer.instance.async_streams import AsyncStream, AsyncStreams, EngineDeadError
 from jaxinfer.outputs import RequestOutput
+from jaxinfer.serve.controls import Controls
 from jaxinfer.serve.gate import Queue, cleanup_of, places_of
 from jaxinfer.serve.kv_leases import KVLeases
 from jaxinfer.serve.kv_pulls import KVPuller
@@ -33,18 +34,20 @@ class Generation:
         leases: KVLeases,
         puller: KVPuller,
         threads: Threads,
+        controls: Controls,
     ) -> None:
-        self._streams, self._options, self._queue = streams, options, queue
+        self._streams, self._options, self._queue, self._controls = streams, options, queue, controls
         self._leases, self._puller, self._threads = leases, puller, threads
 
     async def answer(self, request: Request, check: Callable[[bytes], Order], kind: type[Reply]) -> Response:
         arrived, loop, cleanup = time.monotonic(), asyncio.get_running_loop(), cleanup_of(request)
         self._streams.check_alive()
+        self._controls.check_awake()
 
         def prepare(raw: bytes) -> tuple[Order, Reply, AsyncStream]:
             order = check(raw)
             name = request.headers.get("x-request-id", "")[:256] or order.body.request_id or uuid.uuid4().hex
-            reply = kind(order, name, self._options, self._streams.instance.fingerprint)
+            reply = kind(order, name, self._options)
             if self._options.enable_log_requests:
                 _log(reply.id, order)
             return order, reply, AsyncStream(self._streams, order.jobs, name, loop)
@@ -65,21 +68,28 @@ class Generation:
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         outputs: dict[int, RequestOutput] = {}
         while stream.jobs:
-            outputs |= await stream.read()
+            outputs |= await _read(stream)
         offered = await offer if offer else None
         entries = reply.entries(outputs)
         check_reply_size(entries, self._options)  # outputs with no max_tokens were not counted in advance
         return json_response(await self._threads.write(entries, reply.whole, outputs, offered))
 
 
+async def _read(stream: AsyncStream) -> dict[int, RequestOutput]:
+    try:
+        return await stream.read()
+    except ValueError as error:  # the engine has fallen asleep since, or holds half an update
+        raise ApiError(503, str(error)) from None
+
+
 async def _events(stream: AsyncStream, reply: Reply, threads: Threads) -> AsyncIterator[bytes]:
     """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
     try:
         while stream.jobs:
-            outputs = await stream.read()
+            outputs = await _read(stream)
             events = await threads.write(reply.entries(outputs), reply.events, outputs)
             yield events if stream.jobs else events + reply.last_events().encode()
-    except EngineDeadError as error:
+    except (ApiError, EngineDeadError) as error:
         yield (event(ApiError(503, str(error)).to_json()) + LAST_EVENT).encode()
 
 

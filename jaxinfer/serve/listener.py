@@ -33,7 +33,13 @@ class Listener:
             raise _refusal(host, port, error) from None
 
     def serve(
-        self, app: ASGIApp, what: str, client_timeout: int, shutdown_timeout: int, log_requests: bool
+        self,
+        app: ASGIApp,
+        what: str,
+        client_timeout: int,
+        shutdown_timeout: int,
+        log_requests: bool,
+        log_level: str = "info",
     ) -> None:
         """Returns after SIGTERM, once the running requests have finished."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -43,6 +49,7 @@ class Listener:
             app,
             http=timed_protocol(client_timeout),
             access_log=log_requests,
+            log_level=log_level,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=shutdown_timeout,

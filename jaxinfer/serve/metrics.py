@@ -1,8 +1,8 @@
 """Prometheus metrics, under the names that vLLM's dashboards ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -11,18 +11,32 @@ from jaxinfer.instance.loop import Track
 
 _SECONDS = [round(step * 10.0**power, 5) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names for levels 0 to 2
 
 
 class Metrics(Collector):
     def __init__(self, instance: Instance, model_name: str) -> None:
         self._loop, self._model = instance.loop, instance.description
         self._labels = {"model_name": model_name, "engine": "0"}
+        self.sleep_level: Callable[[], int] = lambda: 0
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         counter, histogram = self._counter, self._histogram
 
+        limits = self._model.layout.limits
+        settings = {
+            "block_size": limits.page_size,
+            "cache_dtype": "auto",
+            "enable_prefix_caching": limits.prefix_caching,
+            "gpu_memory_utilization": self._model.options.gpu_memory_utilization,
+            "num_gpu_blocks": limits.pages,
+        }
+        cache = Info("vllm:cache_config", "The KV pool's settings.", registry=self.registry)
+        cache.info(self._labels | {name: str(value) for name, value in settings.items()})
+
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
+        self._cached_tokens = counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.")
         self._generation_tokens = counter("vllm:generation_tokens", "Generated tokens.")
         self._cache_queries = counter("vllm:prefix_cache_queries", "Tokens looked for in the prefix cache.")
         self._cache_hits = counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
@@ -43,6 +57,11 @@ class Metrics(Collector):
         self._queue_time = histogram("request_queue_time_seconds", "From arrival to admission.")
         self._prefill_time = histogram("request_prefill_time_seconds", "From admission to the first token.")
         self._decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._running_time = histogram("request_inference_time_seconds", "From admission to the last token.")
+        self.step_tokens = histogram("iteration_tokens_total", "Tokens computed in one step.")
+        self._samples = histogram("request_params_n", "A prompt's samples.")
+        self._max_tokens = histogram("request_params_max_tokens", "The most that a sample could generate.")
+        self._uncached_length = histogram("request_prefill_kv_computed_tokens", "Prompt tokens not cached.")
         self._prompt_length = histogram("request_prompt_tokens", "A sample's prompt tokens.")
         self._output_length = histogram("request_generation_tokens", "A sample's generated tokens.")
         self._longest_output = histogram("request_max_num_generation_tokens", "The longest of n samples.")
@@ -64,6 +83,7 @@ class Metrics(Collector):
                     request.asked.prompt_length * self._model.layout.limits.prefix_caching
                 )
                 self._cache_hits.inc(request.progress.cached_tokens or 0)
+                self._cached_tokens.inc(request.progress.cached_tokens or 0)
         if request.result.finish_reason:
             self._observe_ending(track, now)
 
@@ -83,11 +103,15 @@ class Metrics(Collector):
         self._queue_time.observe(admitted - track.arrived)
         self._prefill_time.observe(first_token - admitted)
         self._decode_time.observe(now - first_token)
+        self._running_time.observe(now - admitted)
         if generated > 1:
             self._token_time.observe((now - first_token) / (generated - 1))
         self._prompt_length.observe(request.asked.prompt_length)
         self._output_length.observe(generated)
+        self._uncached_length.observe(request.asked.prompt_length - (request.progress.cached_tokens or 0))
+        self._max_tokens.observe(request.asked.room)
         if not unfinished:
+            self._samples.observe(len(job.samples))
             longest = max(len(sample.token_ids) for sample in job.samples)
             self._longest_output.observe(longest - request.asked.prompt_length)
 
@@ -107,6 +131,12 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", description, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)
             yield family
+        states = GaugeMetricFamily(
+            "vllm:engine_sleep_state", "1 for the state that it is in.", labels=[*self._labels, "sleep_state"]
+        )
+        for level, state in enumerate(_SLEEP_STATES):
+            states.add_metric([*self._labels.values(), state], level == self.sleep_level())
+        yield states
         if self._model.drafts:
             name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
             family = CounterMetricFamily(name, "Drafts kept, by their place in a step.", labels=labels)

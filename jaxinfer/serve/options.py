@@ -1,12 +1,16 @@
 """The server's own flags. It imports only the standard library, so `--help` is quick."""
 
 import argparse
+import json
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 from urllib.parse import urlsplit
 
+from jaxinfer.options.engine import any_truth
 from jaxinfer.options.flags import flag_name
 from jaxinfer.sampling_params import MAX_N, MAX_STOP_STRINGS
 
@@ -44,6 +48,32 @@ def _api_key(word: str) -> str:
     return word
 
 
+def _json(kind: type, example: str, word: str) -> Any:
+    with suppress(ValueError):
+        json.dumps(value := json.loads(word), allow_nan=False)
+        if isinstance(value, kind) and all(isinstance(item, str) for item in value):
+            return value
+    raise argparse.ArgumentTypeError(f"expected JSON like {example}, but got {word!r}")
+
+
+def _origins(word: str) -> list[str]:
+    origins = _json(list, '["https://example.com"]', word)
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[\w+.-]+://[^/*]+", origin):  # a browser sends no other form
+            raise argparse.ArgumentTypeError(
+                f"expected * or an origin with no path, like https://example.com, but got {origin!r}"
+            )
+    return origins
+
+
+def _template_variables(word: str) -> dict[str, Any]:
+    variables = _json(dict, '{"enable_thinking": false}', word)
+    for name in ("add_generation_prompt", "chat_template", "continue_final_message", "tokenize", "tools"):
+        if name in variables:
+            raise argparse.ArgumentTypeError(f"{name} is no variable of a template, so leave it out")
+    return variables
+
+
 def add_address_flags(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument(
@@ -58,6 +88,10 @@ def _number(default: int, description: str, high: int = 2**53) -> Any:
 
 def _switch(description: str) -> Any:
     return field(default=False, metadata={"help": description, "action": "store_true"})
+
+
+def _flag(default: Any, description: str, **flag: Any) -> Any:
+    return field(default=default, metadata={"help": description, **flag})
 
 
 def _several(description: str, metavar: str, read: Any = str) -> Any:
@@ -85,6 +119,27 @@ class ServerOptions:
     )
     max_queue_length: int = _number(MAX_QUEUE_LENGTH, "samples waiting or running; more get a 429")
     trust_request_chat_template: bool = _switch("let a request bring its own chat template, which is code")
+    default_chat_template_kwargs: dict[str, Any] | None = _flag(
+        None,
+        "the chat template's variables, unless a request sets them",
+        type=_template_variables,
+        metavar="JSON",
+    )
+    allowed_origins: Sequence[str] = _flag(
+        (), "the web pages that may call the server", type=_origins, metavar="JSON"
+    )
+    enable_sleep_mode: bool = _flag(
+        False,
+        "serve /sleep, /wake_up, /is_sleeping and /reset_prefix_cache",
+        nargs="?",
+        const=True,
+        type=lambda word: any_truth("", word),
+        metavar="BOOL",
+    )
+    enable_update_weights: bool = _switch("serve /update_weights, which reads a folder; needs an API key")
+    uvicorn_log_level: str = _flag(
+        "info", "(default: info)", choices=("critical", "error", "warning", "info", "debug", "trace")
+    )
     enable_log_requests: bool = _switch("log each prompt, with its sampling parameters")
     disable_log_requests: bool = _switch("log no line for each HTTP request")
     enable_prompt_tokens_details: bool = _switch("report cached tokens in usage")
@@ -101,6 +156,12 @@ class ServerOptions:
         "be a decode server, which pulls KV from these alone", "URL", server_url
     )
     kv_pull_timeout: int = _number(30, "seconds after which a decode server recomputes instead")
+
+    def __post_init__(self) -> None:
+        if self.enable_update_weights and not self.api_key:
+            raise ValueError(
+                "--enable-update-weights lets clients name a folder to read. Give an --api-key too."
+            )
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:

@@ -99,6 +99,11 @@ def check_reply_size(entries: int, options: ServerOptions) -> None:
         )
 
 
+def check_model_name(name: str, options: ServerOptions) -> None:
+    if name not in (names := options.served_model_name):
+        raise ApiError(404, f"The model {name[:256]!r} is not here. Ask for {names[0]!r}.", "model")
+
+
 @dataclass(frozen=True)
 class Desk:
     model: ModelDescription
@@ -189,9 +194,8 @@ class Desk:
 
         `spellings` has the body's names for fields of `SamplingParams`.
         """
-        names = self.options.served_model_name
-        if body.model and body.model not in names:
-            raise ApiError(404, f"The model {body.model[:256]!r} is not here. Ask for {names[0]!r}.", "model")
+        if body.model:
+            check_model_name(body.model, self.options)
         try:
             yield
         except ValueError as error:
@@ -282,7 +286,7 @@ class Desk:
         return jobs, seeds[0] if len(set(seeds)) == 1 else seeds
 
     def _render(self, messages: list[Message], options: TemplateOptions) -> str:
-        variables = options.chat_template_kwargs or {}
+        variables = (self.options.default_chat_template_kwargs or {}) | (options.chat_template_kwargs or {})
         if "chat_template" in variables:
             raise ValueError("chat_template_kwargs holds a chat_template. Give that in its own field.")
         if options.chat_template is not None and not self.options.trust_request_chat_template:

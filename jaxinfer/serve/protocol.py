@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationErr
 from jaxinfer.options.schema import Lacking, check_asks_nothing
 from jaxinfer.serve.wire import ApiError, read_object
 
+SCHEMA_REFERENCE = "#/components/schemas/{model}"
+
 # OpenAI's fields as well as vLLM's.
 _LACKING: Lacking = {
     "audio": (),
@@ -25,6 +27,7 @@ _LACKING: Lacking = {
     "logits_processors": ([],),
     "logprob_token_ids": (),
     "media_io_kwargs": ({},),
+    "mm_payload": (),
     "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "prediction": (),
@@ -35,10 +38,12 @@ _LACKING: Lacking = {
     "reasoning_effort": (),
     "repetition_detection": (),
     "response_format": ({"type": "text"}, {"type": "text", "json_schema": None}),
+    "return_mm_kwargs": (False,),
     "return_prompt_text": (False,),
+    "return_token_offsets": (False,),
+    "return_weight_versions": (False,),
     "routed_experts_prompt_start": (0,),
     "skip_reading_prefix_cache": (False,),
-    "store": (False,),
     "stream_interval": (1,),
     "structural_tag": (),
     "structured_outputs": (),
@@ -46,6 +51,7 @@ _LACKING: Lacking = {
     "thinking_token_budget": (),
     "trace_decode_token_ids": (),
     "truncate_prompt_tokens": (),
+    "truncation_side": (),
     "use_beam_search": (False,),
     "verbosity": (),
     "vllm_xargs": ({},),
@@ -172,3 +178,13 @@ class TokenizeBody(Body, TemplateOptions):
 
 class DetokenizeBody(Body):
     tokens: SkipValidation[list[int]]
+
+
+class UpdateWeightsBody(Body):
+    path: str = Field(min_length=1, max_length=4096)  # of a checkpoint's folder on the server
+
+
+def takes(body: type[Body]) -> dict[str, Any]:
+    """Describes a body that the route parses itself, since FastAPI would do so on the event loop."""
+    schema = {"$ref": SCHEMA_REFERENCE.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -6,6 +6,7 @@ import logging
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from urllib.parse import quote
 
 import httpx
 from starlette.applications import Starlette
@@ -57,6 +58,7 @@ class Proxy:
         routes += [
             Route(path, self._pass_on) for path in ("/v1/models", "/health", "/version", "/tokenizer_info")
         ]
+        routes.append(Route("/v1/models/{name:path}", self._pass_on))
         return Starlette(routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _no_route})
 
     async def _pass_on(self, request: Request) -> Response:
@@ -80,7 +82,8 @@ class Proxy:
         return await self._relay(request, body, headers)
 
     async def _relay(self, request: Request, body: bytes, headers: httpx.Headers) -> Response:
-        url = next(self._decode) + request.scope["path"]
+        name = request.path_params.get("name")  # quoted, or its dots could lead to another route
+        url = next(self._decode) + (f"/v1/models/{quote(name, safe='')}" if name else request.scope["path"])
         try:
             call = self._http.stream(request.method, url, content=body, headers=headers)
             reply = await cleanup_of(request).enter_async_context(call)
@@ -94,7 +97,7 @@ class Proxy:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    message = f"{error.detail}. The proxy has a server's routes, except /metrics and /openapi.json."
+    message = f"{error.detail}. The proxy lacks /metrics, /openapi.json and the routes for trainers."
     return ApiError(error.status_code, message).response(error.headers)
 
 

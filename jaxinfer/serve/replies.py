@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxinfer.outputs import CompletionOutput, RequestOutput
+from jaxinfer.runtime.fingerprint import fingerprint_of
 from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
 from jaxinfer.serve.offsets import Offsets, prompt_offsets
 from jaxinfer.serve.options import ServerOptions
@@ -18,19 +19,27 @@ Fields = dict[str, Any]
 Outputs = Mapping[int, RequestOutput]  # by the place of their prompt
 
 
+def served_fingerprint(of_engine: str, options: ServerOptions) -> str:
+    """Default variables change what a chat's tokens are, so they count too."""
+    if variables := options.default_chat_template_kwargs:
+        return fingerprint_of({"engine": of_engine, "chat_template_kwargs": to_json(variables)})
+    return of_engine
+
+
 class Reply(ABC):
     ID_PREFIX: str
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, order: Order, request_id: str, options: ServerOptions, fingerprint: str) -> None:
+    def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
         self.id, self._order, self._body = self.ID_PREFIX + request_id, order, order.body
+        self._options = options
         self._head: Fields = {
             "id": self.id,
             "object": self.CHUNK_OBJECT if order.body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": options.served_model_name[0],
-            "system_fingerprint": fingerprint,
+            "system_fingerprint": None,  # known once it runs, since the weights may change before that
             "seed": order.seed,
         }
         tokenizer, self._top = order.jobs[0].asked.tokenizer, order.params.logprobs or 0
@@ -77,6 +86,8 @@ class Reply(ABC):
         return count
 
     def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
+        if not self._first_outputs:
+            self._head["system_fingerprint"] = served_fingerprint(output.fingerprint, self._options)
         self._first_outputs.setdefault(place, output)
         if self._order.prompt_only:
             reason = "error" if sample.finish_reason == "error" else "length"
@@ -123,8 +134,8 @@ class Reply(ABC):
 class CompletionReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, order: Order, request_id: str, options: ServerOptions, fingerprint: str) -> None:
-        super().__init__(order, request_id, options, fingerprint)
+    def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
+        super().__init__(order, request_id, options)
         self._offsets: dict[int, Offsets] = {}  # of the choices under way
         self._last_echo: tuple[int, dict[str, list]] | None = None  # a prompt's n choices begin alike
 

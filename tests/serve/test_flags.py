@@ -14,6 +14,7 @@ def test_defaults_are_private():
     assert make_parser().parse_args([]).host == "127.0.0.1"
     found = options()
     assert not (found.enable_log_requests or found.trust_request_chat_template or found.kv_producer)
+    assert not (found.enable_sleep_mode or found.enable_update_weights or found.allowed_origins)
 
 
 def test_the_key_may_come_from_the_environment(monkeypatch):
@@ -31,6 +32,14 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         (["a", "--max-n", "0"], "--max-n"),
         (["a", "--kv-peers", "127.0.0.1"], "--kv-peers"),
         (["a", "--kv-transfer-config", "{}"], "--kv-producer"),
+        (["a", "--allowed-origins", "https://a.example"], "expected JSON like"),
+        (["a", "--allowed-origins", '["https://a.example/"]'], "with no path"),
+        (["a", "--default-chat-template-kwargs", "[]"], "expected JSON like"),
+        (["a", "--default-chat-template-kwargs", '{"tools": []}'], "tools is no variable"),
+        (["a", "--uvicorn-log-level", "loud"], "--uvicorn-log-level"),
+        (["a", "--tool-call-parser", "hermes"], "does not support vLLM's flag --tool-call-parser."),
+        (["a", "--enable-log-outputs"], "does not support vLLM's flag --enable-log-outputs."),
+        (["a", "--allowed-origin", "[]"], "Did you mean --allowed-origins?"),
     ],
 )
 def test_bad_flags_are_refused_before_loading(words, message, capsys):
@@ -43,3 +52,25 @@ def test_a_busy_port_is_refused_before_loading(tmp_path):
     pytest.importorskip("fastapi")
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ValueError, match="--port"):
         main([str(tmp_path), "--port", str(taken.getsockname()[1])])
+
+
+def test_vllms_server_flags_are_read():
+    words = ["--allowed-origins", '["https://a.example"]', "--default-chat-template-kwargs", '{"a": false}']
+    found = options(*words, "--uvicorn-log-level", "warning", "--enable-sleep-mode")
+    assert (found.allowed_origins, found.default_chat_template_kwargs) == (
+        ["https://a.example"],
+        {"a": False},
+    )
+    assert (found.uvicorn_log_level, found.enable_sleep_mode) == ("warning", True)
+
+
+@pytest.mark.parametrize("words", [["--no-enable-sleep-mode"], ["--enable-sleep-mode", "false"]])
+def test_sleep_mode_may_be_spelled_off(words):
+    assert options(*words).enable_sleep_mode is False
+
+
+def test_weights_cannot_be_updated_without_a_key(monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    with pytest.raises(ValueError, match="Give an --api-key"):
+        main(["no such model", "--enable-update-weights"])
+    assert options("--enable-update-weights", "--api-key", "key").enable_update_weights
