@@ -33,10 +33,12 @@ ROUTES += [("POST", path) for path in ("/sleep", "/wake_up", "/reset_prefix_cach
 @pytest.fixture
 def trained(llm, tiny_model):
     """A server for a trainer, whose engine is put back as it was."""
+    fingerprint = llm.fingerprint
     with in_this_process(llm, **TRAINER, enable_prompt_tokens_details=True) as server:
         yield server
     llm.wake_up()
-    llm.update_weights(tiny_model)
+    if llm.fingerprint != fingerprint:
+        llm.update_weights(tiny_model)
 
 
 def test_the_routes_need_their_flags_and_the_key(llm, trained):
@@ -175,7 +177,9 @@ def test_a_step_that_hangs_in_a_drain_is_still_noticed(llm, monkeypatch):
 def test_default_variables_reach_the_template_and_the_fingerprint(llm, monkeypatch):
     monkeypatch.setattr(llm.get_tokenizer(), "chat_template", "{{ a }}{{ b }}{{ messages[0].content }}")
     with in_this_process(llm, default_chat_template_kwargs={"a": 1, "b": 2}) as server:
-        reply = server.post(CHAT, messages=HELLO, chat_template_kwargs={"b": 3}, **PLAIN)
+        reply = server.post(
+            CHAT, messages=HELLO, chat_template_kwargs={"b": 3}, max_tokens=1, return_token_ids=True
+        )
     assert llm.get_tokenizer().decode(reply["prompt_token_ids"]) == "13Hello"
     assert reply["system_fingerprint"] not in (None, llm.fingerprint)
 
@@ -225,3 +229,8 @@ def test_metrics_describe_the_pool_and_count_each_steps_tokens(llm, trained):
         x for x in trained.http.get("/metrics").text.splitlines() if x.startswith("vllm:cache_config_info")
     ]
     assert 'block_size="16"' in line and 'num_gpu_blocks="80"' in line
+
+
+def test_the_proxy_passes_a_models_name_on_as_a_name(proxy):
+    assert proxy.http.get("/v1/models/other").json()["id"] == "other"
+    assert "'../../version' is not here" in proxy.http.get("/v1/models/..%2F..%2Fversion").text
