@@ -1,5 +1,6 @@
 """LLM inference where a request's output depends on that request alone, bit for bit."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.inputs import PromptType, TextPrompt, TokensPrompt
@@ -31,6 +32,9 @@ __all__ = [
     "TokensPrompt",
 ]
 
+# vLLM's path to get_tokenizer. A file of that name would hide the library from a script run in this folder.
+sys.modules["jaxinfer.tokenizers"] = sys.modules[__name__]
+
 
 def __getattr__(name: str) -> Any:
     # Importing JAX takes seconds, which `--help` and a mistyped flag should not wait for.
@@ -42,4 +46,8 @@ def __getattr__(name: str) -> Any:
         from jaxinfer.async_llm import AsyncLLM
 
         return AsyncLLM
+    if name == "get_tokenizer":
+        from jaxinfer.checkpoint.tokenizer_files import get_tokenizer
+
+        return get_tokenizer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

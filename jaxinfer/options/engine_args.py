@@ -29,7 +29,7 @@ class EngineArgs(_Fields):
 
     def __init__(self, model: str | os.PathLike = _VLLMS_MODEL, **options: Any) -> None:
         EngineOptions.parse(options)
-        vars(self).update(_DEFAULTS, model=model, **options)
+        self.__dict__.update(_DEFAULTS, model=model, **options)
 
     @staticmethod
     def add_cli_args(parser: ParserT) -> ParserT:

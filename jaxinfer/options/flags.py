@@ -36,7 +36,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, prog: str | None = None, description: str | None = None, **options: Any) -> None:
         # An abbreviation that works today would change its meaning with the next new flag.
-        super().__init__(prog, description=description, **{"allow_abbrev": False} | options)
+        options.setdefault("allow_abbrev", False)
+        super().__init__(prog, description=description, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = sys.argv[1:] if args is None else args

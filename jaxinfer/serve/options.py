@@ -48,7 +48,7 @@ def _api_key(word: str) -> str:
     return word
 
 
-def _json(kind: type, example: str, word: str) -> Any:
+def _json(kind: type[list | dict], example: str, word: str) -> Any:
     with suppress(ValueError):
         json.dumps(value := json.loads(word), allow_nan=False)
         if isinstance(value, kind) and all(isinstance(item, str) for item in value):
