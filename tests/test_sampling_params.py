@@ -26,8 +26,8 @@ BAD_VALUES = {
     "stop": ["", ["a", ""], [1], 5, b"a", "\ud800", ["a"] * (sampling_params.MAX_STOP_STRINGS + 1)],
     "stop_token_ids": [5, [-1], [1.0], [True], "12", range(sampling_params.MAX_STOP_TOKEN_IDS + 1)],
     "bad_words": [[""], [None], ["a"] * (sampling_params.MAX_BAD_WORDS + 1)],
-    "logprobs": [-2, True, 1.5],
-    "prompt_logprobs": [-2, True],
+    "logprobs": [-2, False, 1.5],
+    "prompt_logprobs": [-2, False],
     "logit_bias": [
         *({1: bias} for bias in (math.nan, math.inf, 1e39, -1e39, "1", None)),
         *({key: 1.0} for key in (-1, "-1", "a", 1.5, True)),

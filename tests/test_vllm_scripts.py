@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 import pytest
 from huggingface_hub import constants
+from jaxinfer.tokenizers import get_tokenizer
 
 from jaxinfer import LLM, EngineArgs, SamplingParams, TokensPrompt
 from jaxinfer.distributed import cleanup_dist_env_and_memory
 from jaxinfer.instance.plan import make_plan
 from jaxinfer.options.engine import EngineOptions
-from jaxinfer.tokenizers import get_tokenizer
 from jaxinfer.utils import FlexibleArgumentParser
 from jaxinfer.v1.engine.async_llm import AsyncEngineArgs, AsyncLLM
 from tests.checkpoint.test_hub import NAME, hub  # noqa: F401 (a fixture)

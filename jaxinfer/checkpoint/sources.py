@@ -16,6 +16,8 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import validate_repo_id
 
+from jaxinfer.system.progress import waiting
+
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -78,9 +80,10 @@ class HubRepository(Source):
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
         try:
-            path = huggingface_hub.hf_hub_download(
-                self.name, filename, revision=self.revision, cache_dir=self.download_dir
-            )
+            with waiting(f"Downloading {filename} of {self.name}"):
+                path = huggingface_hub.hf_hub_download(
+                    self.name, filename, revision=self.revision, cache_dir=self.download_dir
+                )
         except Exception as error:  # The HTTP library, and so its errors, varies with the client's version.
             if self._means_absent(error, filename):
                 return None

@@ -23,10 +23,12 @@ def is_streamed(source: Any) -> bool:
     return isinstance(source, Iterable) and not isinstance(source, str | bytes | Mapping)
 
 
-def checked_tensors(source: Any, config: ModelConfig, partial: bool) -> Mapping[str, Any]:
+def checked_tensors(
+    source: Any, config: ModelConfig, partial: bool, download_dir: str | None
+) -> Mapping[str, Any]:
     """Those of a checkpoint or a mapping."""
     if isinstance(source, str | os.PathLike):
-        return _from_checkpoint(source, config)
+        return _from_checkpoint(source, config, download_dir)
     if not isinstance(source, Mapping):
         raise refusal("The source of weights", _SOURCES, source)
     return _from_mapping(source, config, partial, "the mapping given to update_weights")
@@ -75,8 +77,10 @@ def _before_quantizing(config: ModelConfig, source: object) -> ModelConfig:
     return config.unquantized()
 
 
-def _from_checkpoint(source: str | os.PathLike, config: ModelConfig) -> Mapping[str, Any]:
-    checkpoint = open_checkpoint(source)
+def _from_checkpoint(
+    source: str | os.PathLike, config: ModelConfig, download_dir: str | None
+) -> Mapping[str, Any]:
+    checkpoint = open_checkpoint(source, None, download_dir)
     ours, theirs = asdict(config.unquantized()), asdict(checkpoint.config.unquantized())
     if differing := [name for name, value in theirs.items() if value != ours[name]]:
         raise ValueError(

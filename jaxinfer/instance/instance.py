@@ -23,7 +23,7 @@ from jaxinfer.instance.stream import Stream
 from jaxinfer.instance.worker import Worker
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.options.engine import EngineOptions
-from jaxinfer.runtime.device import refusing_when_full
+from jaxinfer.runtime.device_memory import refusing_when_full, return_free_memory
 from jaxinfer.runtime.fingerprint import fingerprint_of
 from jaxinfer.runtime.hosts import check_same
 from jaxinfer.system.progress import waiting
@@ -116,13 +116,13 @@ class Instance:
                 pass
 
     def update_weights(self, source: Any, partial: bool = False) -> None:
-        config = self.description.config
+        config, options = self.description.config, self.description.options
         with refusing_when_full("A copy of the largest tensor"):
             if is_streamed(source):  # it can be read only once, so each tensor is checked as it goes in
                 return self.worker.feed(
                     lambda pairs: self._swap(checked_one_by_one(pairs, config), partial), source
                 )
-            tensors = self.worker.call(checked_tensors, source, config, partial)
+            tensors = self.worker.call(checked_tensors, source, config, partial, options.download_dir)
             for _ in self.worker.iterate(self.runner.weights.check(tensors)):
                 pass
             swap = self.worker.start(self._swap, [tensors], partial)
@@ -153,6 +153,7 @@ class Instance:
         if not keep_weights:
             for weights in self.runner.all_weights:
                 weights.park()
+        return_free_memory(self.runner.mesh)
 
     def is_sleeping(self) -> bool:
         return not self.runner.caches

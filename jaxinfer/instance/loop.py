@@ -17,7 +17,7 @@ from jaxinfer.instance.kv_transfer import Export
 from jaxinfer.instance.outputs import Mark
 from jaxinfer.instance.stream import Place, Stream, wake
 from jaxinfer.instance.worker import Worker
-from jaxinfer.runtime.device import refusing_when_full
+from jaxinfer.runtime.device_memory import refusing_when_full
 from jaxinfer.runtime.runner import Runner
 
 

@@ -115,6 +115,9 @@ class EngineOptions:
     disable_cascade_attn: bool = _option(
         object, False, "read a shared prefix again for each request", any_truth
     )
+    enable_sleep_mode: bool = _option(
+        object, False, "on a GPU, let sleep() give its memory to PyTorch and other processes", any_truth
+    )
     max_logprobs: int = _option(
         int, 20, "the most logprobs a request may ask for", at_least(0, or_unlimited=True)
     )
@@ -150,7 +153,6 @@ _NO_OPS = (
     "disable_log_stats",
     "distributed_executor_backend",
     "enable_chunked_prefill",
-    "enable_sleep_mode",
     "enforce_eager",
     "max_seq_len_to_capture",
     "model_impl",

@@ -15,7 +15,8 @@ from jaxinfer.models.layers import Build
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder
-from jaxinfer.runtime.device import choose_backend, choose_dtype, open_mesh, usable_bytes
+from jaxinfer.runtime.device import choose_backend, choose_dtype, open_mesh
+from jaxinfer.runtime.device_memory import usable_bytes
 from jaxinfer.runtime.drafting.base import Drafter
 from jaxinfer.runtime.drafting.draft_model import DraftModel
 from jaxinfer.runtime.drafting.eagle import Eagle

@@ -1,21 +1,16 @@
-"""Picking the devices, the dtype and the backend, and finding out how much memory is ours."""
+"""Picking the devices, the dtype and the backend."""
 
-import ctypes
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Mesh
 
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS
 from jaxinfer.options.engine import EngineOptions
-from jaxinfer.runtime.hosts import least_of_all
 from pallas_kernels.backend import Backend
 from pallas_kernels.context import CONTEXT_AXIS
 from pallas_kernels.hopper import Hopper
@@ -25,15 +20,18 @@ logger = logging.getLogger("jaxinfer")
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _JAX_DEFAULT_FRACTION = 0.75
-_ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 
 
-def open_device(memory_share: float) -> jax.Device:
+def open_device(options: EngineOptions) -> jax.Device:
     """JAX's default device. If this starts its GPU backend, it makes the settings that the user has not."""
     # Launching from a thread of XLA's halves the host's time for a step, which bounds 8-bit decoding.
-    settings = {} if _ASYNC_DISPATCH in os.environ else {_ASYNC_DISPATCH: "1"}
-    if memory_share > _JAX_DEFAULT_FRACTION and not any(map(os.getenv, _FRACTION_VARIABLES)):
-        settings[_FRACTION_VARIABLES[0]] = str(memory_share)
+    settings = {"PJRT_GPU_ENABLE_ASYNC_DISPATCH": "1"}
+    share, shares_device = options.gpu_memory_utilization, options.enable_sleep_mode
+    if shares_device:
+        settings["XLA_PYTHON_CLIENT_ALLOCATOR"] = "cuda_async"
+    if (shares_device or share > _JAX_DEFAULT_FRACTION) and not any(map(os.getenv, _FRACTION_VARIABLES)):
+        settings[_FRACTION_VARIABLES[0]] = str(share)
+    settings = {name: value for name, value in settings.items() if name not in os.environ}
     os.environ.update(settings)
     try:
         default = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -51,7 +49,7 @@ def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:
             f"tensor_parallel_size={tensor} does not divide the model's {config.num_kv_heads} KV heads. "
             f"Use {_either(sizes)}. For more devices, add a decode_context_parallel_size of any size."
         )
-    default, count = open_device(options.gpu_memory_utilization), tensor * context
+    default, count = open_device(options), tensor * context
     asked = f"tensor_parallel_size={tensor} with decode_context_parallel_size={context}"
     everyone, local = jax.devices(default.platform), jax.local_devices(backend=default.platform)
     if options.devices is not None:
@@ -92,28 +90,6 @@ def _find_device(device: object, everyone: list[jax.Device]) -> jax.Device:
     return everyone[device]
 
 
-def usable_bytes(mesh: Mesh, memory_share: float) -> int:
-    """What the tightest device has."""
-    local = mesh.local_devices
-    least = min(_usable_bytes(device, memory_share, len(local)) for device in local)
-    return least_of_all(least) if mesh.is_multi_process else least
-
-
-def _usable_bytes(device: jax.Device, memory_share: float, local_devices: int) -> int:
-    if device.platform == "cpu":
-        return psutil.virtual_memory().available // local_devices
-    stats = device.memory_stats() or {}
-    total = _cuda_memory(device) if "cuda" in device.client.platform_version else stats["bytes_limit"]
-    return min(int(total * memory_share), stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0))
-
-
-def _cuda_memory(device: jax.Device) -> int:
-    """JAX reports only its own limit, not the card's size."""
-    size = ctypes.c_size_t()
-    ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), device.local_hardware_id)
-    return size.value
-
-
 def choose_dtype(options: EngineOptions, stored_dtype: str | None, device: jax.Device) -> np.dtype:
     if options.dtype != "auto":
         return jnp.dtype(options.dtype)
@@ -149,15 +125,3 @@ def check_hopper_shapes(config: ModelConfig) -> None:
             raise ValueError(
                 f"The Hopper kernels need {name} to be a multiple of 64, from 128 up, not {size}. {cure}"
             )
-
-
-@contextmanager
-def refusing_when_full(what: str) -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise ValueError(
-            f"{what} does not fit in the device's free memory. Free some, or lower gpu_memory_utilization."
-        ) from None

@@ -39,7 +39,7 @@ class Runner:
     ) -> None:
         self._programs, self.model, self.drafter = programs, model, drafter
         self._sampler, self._layout, self._stats = sampler, layout, stats
-        self.prefixes, self.compiling = prefixes, programs.compiling
+        self.prefixes, self.mesh, self.compiling = prefixes, programs.mesh, programs.compiling
         self._vocab_size = model.config.vocab_size
         self._table_widths = table_widths(layout, self._vocab_size)
         self.weights = model.weights
@@ -124,7 +124,7 @@ class Runner:
         On a CPU, `brief` leaves out the runs, the sampling options and KV transfer. Each of those takes
         about as long to compile there as a step takes to run, so first use is soon enough.
         """
-        brief = brief and self._programs.mesh.local_devices[0].platform == "cpu"
+        brief = brief and self.mesh.local_devices[0].platform == "cpu"
         calls, rehearsal = self._rehearsals(plain=brief), self._rehearsal()
         for call in calls:
             call(rehearsal)

@@ -212,7 +212,7 @@ def test_an_engine_that_hangs_as_the_server_stops_does_not_keep_the_process(llm,
         raise SystemExit(status)
 
     monkeypatch.setattr("jaxinfer.instance.instance.Instance", lambda *_: llm._instance)
-    monkeypatch.setattr(llm._instance, "warm_up", lambda: None)
+    monkeypatch.setattr(llm._instance, "warm_up", lambda brief: None)
     monkeypatch.setattr("jaxinfer.serve.__main__.gc", Mock())
     monkeypatch.setattr(Listener, "serve", lambda *_, **__: llm._instance.worker.start(unstuck.wait, 60))
     monkeypatch.setattr(os, "_exit", exit_now)
