@@ -11,6 +11,7 @@ import pytest
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime import device as devices
+from jaxinfer.runtime import device_memory
 from jaxinfer.runtime.layout import plan_layout
 from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
@@ -54,14 +55,14 @@ def test_what_does_not_fit_is_refused_with_its_cure():
 
 @pytest.mark.parametrize(("in_use", "expected"), [(0, 40), (30, 30)])
 def test_the_share_is_of_the_card_and_capped_by_what_jax_has_free(monkeypatch, in_use, expected):
-    monkeypatch.setattr(devices, "_cuda_memory", lambda _: 80 * GB)
+    monkeypatch.setattr(device_memory, "_cuda_memory", lambda _: 80 * GB)
     card = SimpleNamespace(
         platform="gpu",
         client=SimpleNamespace(platform_version="cuda 13000"),
         memory_stats=lambda: {"bytes_limit": 60 * GB, "bytes_in_use": in_use * GB},
     )
     assert (
-        devices.usable_bytes(SimpleNamespace(local_devices=[card], is_multi_process=False), 0.5)
+        device_memory.usable_bytes(SimpleNamespace(local_devices=[card], is_multi_process=False), 0.5)
         == expected * GB
     )
 
