@@ -4,6 +4,7 @@ import pytest
 
 from jaxinfer.generate import main
 from jaxinfer.instance import instance
+from tests.support.helpers import SIZES
 
 
 @pytest.fixture(scope="session")
@@ -12,12 +13,16 @@ def shared_instance():
     return functools.cache(instance.Instance)
 
 
+@pytest.fixture(scope="session")
+def model_flags(tiny_model):
+    return ["--model", tiny_model, *(f"--{name}={value}" for name, value in SIZES.items()), "--max-tokens=8"]
+
+
 @pytest.fixture
-def run(tiny_model, shared_instance, monkeypatch):
+def run(model_flags, shared_instance, monkeypatch):
     monkeypatch.setattr(instance, "Instance", shared_instance)
 
     def run(source, output, *flags):
-        words = ["--model", tiny_model, "--max-tokens", 8, "--input", source, "--output", output, *flags]
-        return main([str(word) for word in words])
+        return main([str(word) for word in (*model_flags, "--input", source, "--output", output, *flags)])
 
     return run

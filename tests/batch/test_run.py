@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import pytest
 
-from jaxinfer import LLM, SamplingParams
+from jaxinfer import SamplingParams
 from jaxinfer.batch import run as batch_run
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.records import encode
@@ -15,9 +15,12 @@ from jaxinfer.instance import instance
 from jaxinfer.instance.jobs import derive_seed
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.fingerprint import fingerprint_of
+from tests.support.helpers import SIZES
 
 CHAT = [{"role": "user", "content": "Hello"}]
-SMALL_ENGINE = ["--max-num-seqs", 2, "--num-gpu-blocks-override", 5]
+# Its pool has programs of its own, so it gets one bucket of each kind.
+SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 5, "max_num_batched_tokens": 16, "max_model_len": -1}
+SMALL_ENGINE = [f"--{name}={value}" for name, value in SMALL.items()]
 ITEMS = [
     {"id": "long", "prompt": "The same prompt " * 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 1},
     {"id": "bad", "prompt": "a", "temprature": 0},
@@ -47,15 +50,28 @@ def output(tmp_path):
     return tmp_path / "out.jsonl"
 
 
+@pytest.fixture(scope="module")
+def written():
+    return {}
+
+
 @pytest.fixture
-def whole(run, source, tmp_path):
-    assert run(source, tmp_path / "whole.jsonl") == 1
-    return (tmp_path / "whole.jsonl").read_bytes()
+def whole(run, source, tmp_path, written):
+    """The bytes of an uninterrupted run, which is made once."""
+    if not written:
+        assert run(source, tmp_path / "whole.jsonl") == 1
+        written["whole"] = (tmp_path / "whole.jsonl").read_bytes()
+    return written["whole"]
 
 
-def test_records_hold_what_the_python_api_gives(run, source, output, tiny_model):
+@pytest.fixture
+def small_engine(tiny_model, shared_instance):
+    return shared_instance(tiny_model, EngineOptions(**SIZES | SMALL))
+
+
+def test_records_hold_what_the_python_api_gives(run, source, output, llm):
     assert run(source, output, "--top-k", 50) == 1
-    found, llm = records(output), LLM(tiny_model)
+    found = records(output)
     assert [(record["index"], record["id"]) for record in found] == [
         (index, item.get("id")) for index, item in enumerate(ITEMS)
     ]
@@ -74,13 +90,32 @@ def test_records_hold_what_the_python_api_gives(run, source, output, tiny_model)
             assert found[index][name] == expected[name]
 
 
-def test_scheduling_and_the_inputs_form_change_no_byte(run, whole, output, tiny_model, shared_instance):
+def test_scheduling_and_the_inputs_form_change_no_byte(run, whole, output, small_engine):
     array = output.with_name("in.json")
     array.write_text("[" + ",\r\n".join(map(json.dumps, ITEMS)) + "]", "utf-16")
+    before = small_engine.stats().preemptions
     assert run(array, output, *SMALL_ENGINE) == 1
     assert output.read_bytes() == whole
-    options = EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5)
-    assert shared_instance(tiny_model, options).stats().preemptions > 0
+    assert small_engine.stats().preemptions > before
+
+
+def test_an_item_means_the_same_in_an_array_as_on_a_line(run, tmp_path, output):
+    """Streaming JSON parsers refuse or change these, which is why arrays use the standard library's."""
+    items = [
+        '{"prompt": "a", "allowed_token_ids": [5, 6], "logit_bias": {"5": -Infinity}}',
+        '{"prompt": "a", "seed": 18446744073709551615}',
+        r'{"prompt": "a", "id": "\ud800"}',
+        r'{"prompt": "a\udc00"}',
+    ]
+    lines, array = tmp_path / "in.jsonl", tmp_path / "in.json"
+    lines.write_text("\n".join(items))
+    array.write_text("[" + ",\n".join(items) + "]")
+    assert run(lines, tmp_path / "lines.jsonl") == run(array, output) == 1
+    assert output.read_bytes() == (tmp_path / "lines.jsonl").read_bytes()
+    banned, seeded, odd_id, odd_prompt = records(output)
+    assert banned["outputs"][0]["token_ids"] == [6] * 8
+    assert (seeded["seed"], odd_id["id"]) == (2**64 - 1, "\ud800")
+    assert odd_id["outputs"] and "surrogate" in odd_prompt["error"]
 
 
 def test_chat_wraps_text_prompts_only(run, tmp_path, output):
@@ -180,10 +215,10 @@ def test_outputs_that_the_pool_cut_short_are_reported(run, tmp_path, output, end
     assert "The KV pool cut 1 of 1 items short" in caplog.text
 
 
-def test_resuming_after_kill_9(run, tmp_path, output, tiny_model):
+def test_resuming_after_kill_9(run, tmp_path, output, model_flags):
     items = [{"prompt": f"Item {index}", "max_tokens": 8 if index < 3 else 150} for index in range(8)]
-    source, flags = write(tmp_path / "in.jsonl", items), ["--ignore-eos", "--max-tokens", "8"]
-    files = ["--model", tiny_model, "--input", source, "--output", output]
+    source, flags = write(tmp_path / "in.jsonl", items), ["--ignore-eos"]
+    files = [*model_flags, "--input", source, "--output", output]
     with subprocess.Popen([sys.executable, "-m", "jaxinfer.generate", *files, *flags]) as process:
         while process.poll() is None and not (output.exists() and output.stat().st_size):
             time.sleep(0.002)
@@ -273,12 +308,11 @@ def test_a_refused_run_leaves_no_output(run, source, output):
 
 
 def test_the_window_is_bounded_behind_a_long_item_and_ctrl_c_empties_the_engine(
-    run, tmp_path, output, tiny_model, shared_instance, monkeypatch
+    run, tmp_path, output, small_engine, monkeypatch
 ):
     items = [{"prompt": "a", "max_tokens": 70, "ignore_eos": True}] + [{"prompt": "a", "max_tokens": 1}] * 99
     items[8] = {"prompt": "a", "max_tokens": 78, "ignore_eos": True}
-    engine = shared_instance(tiny_model, EngineOptions(max_num_seqs=2, num_gpu_blocks_override=5))
-    submitted, submit = [], engine.submit
+    engine, submitted, submit = small_engine, [], small_engine.submit
     monkeypatch.setattr(
         engine, "submit", lambda stream, jobs, *_: (submitted.extend(jobs.values()), submit(stream, jobs))
     )
