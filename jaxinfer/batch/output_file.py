@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from jaxinfer.batch.records import FORMATS, decode, encode, opening
+from jaxinfer.batch.records import FORMATS, Record, decode, encode, opening, why_stamps_differ
 
 _MISMATCHES = {
-    "input_digest": "from another input. Resume with the same --input",
-    "settings_digest": "with other sampling flags, --seed or --chat. Resume with the same ones",
-    "fingerprint": "under another fingerprint. Resume with the same model, dtype, device and versions",
+    "settings_digest": "with other settings: {}. Resume with the same ones",
+    "fingerprint": "under another fingerprint: {}. Resume as it began",
 }
 _STAMP_BYTES = 1024  # more than any stamp takes
 
@@ -55,16 +54,23 @@ class OutputFile:
             raise ValueError(f"{self.path} does not hold jaxinfer's results. Name another --output.")
         raise self.mismatch("in another result format. Resume with the version of jaxinfer that wrote it")
 
-    def check_stamp(self, stamp: Mapping[str, Any]) -> None:
-        """Refuses a file that another run began, even if it holds only a part of its first record."""
+    def check_stamp(self, stamp: Record, described: Record) -> None:
+        """Refuses a file that another run began, even if it holds only a part of its first record.
+
+        `described` is this run's `run_fields`.
+        """
         start, expected = self._start(), {}
         for name, value in stamp.items():
             expected[name] = value
             if not _agree(start, opening(expected)):
                 self._file.seek(0)
+                first = {"format": stamp["format"]}
                 if (line := self._file.readline()).endswith(b"\n"):
-                    self._decode(line, 1, stamp["format"])  # damage must not be blamed on the flags
-                raise self.mismatch(_MISMATCHES[name])
+                    first = self._decode(line, 1, stamp["format"])  # damage must not be blamed on the flags
+                if name == "input_digest":
+                    raise self.mismatch("from another input. Resume with the same --input")
+                why = why_stamps_differ(name, first, stamp | described, ("there", "here"))
+                raise self.mismatch(_MISMATCHES[name].format(why))
 
     def mismatch(self, how_and_cure: str) -> ValueError:
         return ValueError(f"{self.path} was written {how_and_cure}, or name another --output.")

@@ -12,9 +12,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.batch.input_file import Item
+from jaxinfer.options.differences import differences
+from jaxinfer.options.flags import flag_name
 from jaxinfer.outputs import CompletionOutput, Logprob, RequestOutput
 
 FORMATS = (2, 1)  # new files get the first. Format 1 has no checksum, settings or fingerprint_parts.
+STAMP = ("format", "input_digest", "settings_digest", "fingerprint")
+
+Record = dict[str, Any]
 
 _FIELDS = {
     RequestOutput: ("seed", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs"),
@@ -45,6 +50,29 @@ def run_fields(format: int, settings: Mapping[str, Any], parts: Mapping[str, Any
     """What the stamp's hashes stand for. It is long, so only the first record has it."""
     described = json.dumps({"settings": settings, "fingerprint_parts": parts}, sort_keys=True)
     return {} if format == 1 else _strict(json.loads(described))
+
+
+def why_stamps_differ(name: str, first: Record, second: Record, sides: tuple[str, str]) -> str:
+    """Names the flags, or the parts of the fingerprint, in which two runs' first records differ."""
+    if name == "fingerprint":
+        described = [record.get("fingerprint_parts") for record in (first, second)]
+        suspects = "the model, dtype, backend, device, --logprobs-mode or a version"
+    else:
+        described = [_as_flags(record.get("settings")) for record in (first, second)]
+        suspects = "a sampling flag, --seed or --chat"
+    if None not in described:
+        return "; ".join(differences(described[0], described[1], sides)) or suspects
+    if 1 in (first["format"], second["format"]):
+        return f"{suspects}, but a file of format 1 does not say which"
+    return f"{suspects}, but only a whole first record says which"
+
+
+def _as_flags(settings: Record | None) -> Record | None:
+    if settings is None:
+        return None
+    sampling = {"request_seed" if name == "seed" else name: x for name, x in settings["sampling"].items()}
+    others = {name: value for name, value in settings.items() if name != "sampling"}
+    return {flag_name(name): value for name, value in (sampling | others).items()}
 
 
 def encode(record: Mapping[str, Any]) -> bytes:

@@ -53,10 +53,11 @@ class _Tally:
 def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: Callable[[], Instance]) -> int:
     """Returns the exit status: 1 if any record, old or new, is an error or ends in one."""
     stamp = make_stamp(output.format(), source.digest, asdict(settings))
-    output.check_stamp(stamp)
+    output.check_stamp(stamp, run_fields(stamp["format"], asdict(settings), {}))
     instance = load()
     stamp["fingerprint"] = instance.fingerprint
-    output.check_stamp(stamp)
+    described = run_fields(stamp["format"], asdict(settings), instance.fingerprint_parts)
+    output.check_stamp(stamp, described)
     # A flag that this model cannot honour is one refusal, not an error for every item.
     settings.job(instance, 0, {"prompt_token_ids": [0], "max_tokens": None})
 
@@ -73,7 +74,7 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
         for task, result in finished:
             fields = error_fields(task.item, result) if isinstance(result, str) else result_fields(result)
             if task.index_in_file == 0:
-                fields |= run_fields(stamp["format"], asdict(settings), instance.fingerprint_parts)
+                fields |= described
             output.append({**stamp, "index": task.index_in_file, "id": task.id, **fields})
             tally.add(fields, task.item.line)
             bar.update()

@@ -2,7 +2,7 @@
 
 import reprlib
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxinfer.engine.page_pool import extend_hashes
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.instance.jobs import Job
 from jaxinfer.kv_bundle import BLOCK, KVBundle, bits_of
+from jaxinfer.options.differences import differences
 from jaxinfer.runtime.kv_pages import SLICE, KVPages
 
 
@@ -45,20 +46,11 @@ class Export(Job):
 
 def check_fingerprint(bundle: KVBundle, fingerprint: str, parts: Mapping[str, Any]) -> None:
     if bundle.fingerprint != fingerprint:
-        differences = "; ".join(_differences(bundle.fingerprint_parts, parts)) or "no named part"
+        named = "; ".join(differences(bundle.fingerprint_parts, parts)) or "no named part"
         raise ValueError(
             f"The KV bundle has the fingerprint {reprlib.repr(bundle.fingerprint)}, and this LLM has "
-            f"{fingerprint!r}. They differ in {differences}. Export it from an LLM like this one."
+            f"{fingerprint!r}. They differ in {named}. Export it from an LLM like this one."
         )
-
-
-def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name in sorted(theirs.keys() | ours.keys()):
-        there, here = theirs.get(name), ours.get(name)
-        if isinstance(there, dict) and isinstance(here, dict):
-            yield from _differences(there, here, f"{prefix}{name}.")
-        elif there != here:
-            yield f"{prefix}{name} ({reprlib.repr(there)} there, {reprlib.repr(here)} here)"
 
 
 def import_bundle(bundle: KVBundle, cache_salt: str | None, scheduler: Scheduler, pages: KVPages) -> int:

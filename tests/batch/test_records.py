@@ -43,7 +43,7 @@ def sample_bytes(format):
 def read(path):
     with OutputFile(path, INPUT, resume=True) as output:
         stamp = sample_stamp(output.format())
-        output.check_stamp(stamp)
+        output.check_stamp(stamp, run_fields(stamp["format"], SETTINGS, PARTS))
         return list(output.whole_records(stamp, most=2))
 
 

@@ -21,6 +21,7 @@ CHAT = [{"role": "user", "content": "Hello"}]
 # Its pool has programs of its own, so it gets one bucket of each kind.
 SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 5, "max_num_batched_tokens": 16, "max_model_len": -1}
 SMALL_ENGINE = [f"--{name}={value}" for name, value in SMALL.items()]
+OTHER_MODE = ["--logprobs-mode", "raw_logits"]
 ITEMS = [
     {"id": "long", "prompt": "The same prompt " * 3, "max_tokens": 30, "ignore_eos": True, "logprobs": 1},
     {"id": "bad", "prompt": "a", "temprature": 0},
@@ -175,11 +176,14 @@ def test_resuming_from_any_kind_of_cut_ends_with_the_same_bytes_and_status(run, 
         assert output.read_bytes() == whole
 
 
-def test_a_file_is_resumed_in_the_format_that_it_began_in(run, source, whole, output):
-    output.write_bytes(whole)
+def in_format_1(content):
     added = ("settings", "fingerprint_parts", "checksum")
-    old = [{name: record[name] for name in record if name not in added} for record in records(output)]
-    expected = b"".join(encode(record | {"format": 1}) for record in old)
+    old = [{k: v for k, v in json.loads(line).items() if k not in added} for line in content.splitlines()]
+    return b"".join(encode(record | {"format": 1}) for record in old)
+
+
+def test_a_file_is_resumed_in_the_format_that_it_began_in(run, source, whole, output):
+    expected = in_format_1(whole)
     for cut in (len('{"format": 1'), expected.index(b"\n") + 1, len(expected) - 9):
         output.write_bytes(expected[:cut])
         assert run(source, output, "--resume") == 1
@@ -232,10 +236,11 @@ def test_resuming_after_kill_9(run, tmp_path, output, model_flags):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--temperature", 0.5], "other sampling flags"),
-        (["--seed", 1], "other sampling flags"),
-        (["--chat"], "other sampling flags"),
-        (["--logprobs-mode", "raw_logits"], "another fingerprint"),
+        (["--temperature", 0.5], r"settings: --temperature \(unset there, 0.5 here\)\. "),
+        (["--max-tokens", "none"], r"settings: --max-tokens \(8 there, None here\)\. "),
+        (["--seed", 1], r"settings: --seed \(0 there, 1 here\)\. "),
+        (["--chat", "--request-seed", 0], r"--chat \(False there, True here\); --request-seed \(unset there"),
+        (OTHER_MODE, r"fingerprint: logprobs_mode \('raw_logprobs' there, 'raw_logits' here\)\. "),
         (["--max-model-len", 60], "line 1 of the input.*max_model_len"),
         (["--max-logprobs", 0], "line 1 of the input.*max_logprobs"),
     ],
@@ -245,6 +250,15 @@ def test_resume_refuses_other_settings(run, source, whole, output, flags, messag
     with pytest.raises(ValueError, match=message):
         run(source, output, "--resume", *flags)
     assert output.read_bytes() == whole[:-9]
+
+
+@pytest.mark.parametrize(("flags", "suspect"), [(["--seed", 1], "--seed"), (OTHER_MODE, "--logprobs-mode")])
+def test_resume_says_so_where_a_file_cannot_tell_what_differs(run, source, whole, output, flags, suspect):
+    for content, reason in (in_format_1(whole), "format 1 does not say"), (whole[:200], "whole first record"):
+        output.write_bytes(content)
+        with pytest.raises(ValueError, match=f"{suspect}.*{reason}"):
+            run(source, output, "--resume", *flags)
+        assert output.read_bytes() == content
 
 
 def test_resume_refuses_a_limit_that_would_lengthen_a_record(run, tmp_path, output):
