@@ -9,8 +9,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part of jaxinfer may import only from itself and from later lines.
 ORDER = [
-    "generate",
-    "batch serve verify eval",
+    "__main__",
+    "chat",
+    "generate diff verify",
+    "batch serve eval",
     "async_llm",
     "llm",
     "instance",
@@ -24,6 +26,19 @@ ORDER = [
     "system",
 ]
 LEVELS = {part: level for level, line in enumerate(ORDER) for part in line.split()}
+# The paths from which vLLM's scripts import. They only re-export, from any level, and we do not use them.
+VLLM_PATHS = {
+    "jaxinfer.distributed",
+    "jaxinfer.engine.arg_utils",
+    "jaxinfer.engine.async_llm_engine",
+    "jaxinfer.logprobs",
+    "jaxinfer.tokenizers",
+    "jaxinfer.utils",
+    "jaxinfer.utils.argparse_utils",
+    "jaxinfer.v1",
+    "jaxinfer.v1.engine",
+    "jaxinfer.v1.engine.async_llm",
+}
 FORBIDDEN = {
     "pallas_kernels": ["jaxinfer", "convert", "torch"],
     "jaxinfer": ["convert", "scripts", "tests", "torch"],
@@ -42,8 +57,8 @@ def imports_of(file):
 
 
 @pytest.fixture(scope="module")
-def graph():
-    """Each of our modules, with those of them that it imports."""
+def files():
+    """Each of our modules, by name."""
     packages = ("convert", "jaxinfer", "pallas_kernels")
     files = {
         ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
@@ -51,6 +66,12 @@ def graph():
         for file in (ROOT / package).rglob("*.py")
     }
     del files["jaxinfer"]  # it only re-exports the public names
+    return files
+
+
+@pytest.fixture(scope="module")
+def graph(files):
+    """Each of our modules, with those of them that it imports."""
 
     def module_of(name):
         return name if name in files else name.rpartition(".")[0]
@@ -59,8 +80,8 @@ def graph():
 
 
 def test_each_part_imports_only_from_those_below_it(graph):
-    parts = {name: name.split(".")[1] for name in graph if name.startswith("jaxinfer.")}
-    assert set(parts.values()) == LEVELS.keys()
+    parts = {name: name.split(".")[1] for name in graph.keys() - VLLM_PATHS if name.startswith("jaxinfer.")}
+    assert set(parts.values()) - LEVELS.keys() == set()
     upward = [
         (name, other)
         for name, part in parts.items()
@@ -68,6 +89,14 @@ def test_each_part_imports_only_from_those_below_it(graph):
         if parts[other] != part and LEVELS[parts[other]] <= LEVELS[part]
     ]
     assert upward == []
+
+
+def test_vllms_paths_define_nothing_and_none_of_our_modules_needs_them(files, graph):
+    for name in VLLM_PATHS & files.keys():
+        for node in ast.parse(files[name].read_bytes()).body:
+            is_all = isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"
+            assert is_all or isinstance(node, ast.ImportFrom | ast.Expr), f"{name}, line {node.lineno}"
+    assert [name for name in graph.keys() - VLLM_PATHS if graph[name] & VLLM_PATHS] == []
 
 
 def test_no_imports_form_a_circle(graph):
