@@ -2,32 +2,45 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
 
+from jaxinfer.batch.input_file import FORMATS
 from jaxinfer.options.flags import Parser, add_engine_flags, engine_options
 from jaxinfer.system.command import run_command
+from jaxinfer.system.progress import waiting
+from jaxinfer.verify.own_prompts import MAX_REQUESTS, OwnPrompts
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         "python -m jaxinfer.verify", "Check that no disturbance changes a bit of a request's output."
     )
+    own_help = f"a batch file of up to {MAX_REQUESTS} items, which join the built-in requests"
+    parser.add_argument("--input", type=Path, metavar="FILE", help=own_help)
+    parser.add_argument("--input-format", choices=FORMATS, help="(default: by the file's name and start)")
+    parser.add_argument("--chat", action="store_true", help="send each text prompt as a user's message")
     add_engine_flags(parser)
     args = parser.parse_args(argv)
     options = engine_options(args)
-    from jaxinfer.verify.disturbances import check_contract
-    from jaxinfer.verify.subject import Row
+    if args.input is None and (args.chat or args.input_format):
+        raise ValueError("--chat and --input-format describe the file of --input. Name one.")
+    own = args.input and OwnPrompts(args.input, args.input_format or "auto", args.chat)
 
-    rows: list[Row] = []
-    for row in check_contract(args.model, options):
-        if not rows:
-            print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence")
-        verdicts = f"{'yes' if row.occurred else 'NO':10}{'MOVED' if row.difference else 'same':8}"
-        if row.occurred is None:
-            verdicts = f"{'skipped':18}"
-        print(f"{row.disturbance:70}{verdicts}{row.evidence}", flush=True)
-        if row.difference:
-            print(f"    first at {row.difference}")
-        rows.append(row)
+    print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence", flush=True)
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for the parallel rows
+    with waiting("Starting JAX"):
+        from jaxinfer.verify.disturbances import check_contract
+    rows = []
+    with closing(check_contract(args.model, options, own)) as checks:
+        for row in checks:
+            verdicts = f"{'yes' if row.occurred else 'NO':10}{'MOVED' if row.difference else 'same':8}"
+            if row.occurred is None:
+                verdicts = f"{'skipped':18}"
+            print(f"{row.disturbance:70}{verdicts}{row.evidence}", flush=True)
+            if row.difference:
+                print(f"    first at {row.difference}", flush=True)
+            rows.append(row)
     if any(row.difference for row in rows):
         print("FAILED: the contract does not hold here.")
         return 1
@@ -39,10 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     skipped = sum(row.occurred is None for row in rows)
     but = f" but the {skipped} skipped" if skipped else ""
-    print(f"PASSED: every disturbance{but} occurred, and no bit moved.")
+    included = f", in the items of {args.input} either" if own else ""
+    print(f"PASSED: every disturbance{but} occurred, and no bit moved{included}.")
     return 0
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for the parallel rows; JAX is not imported yet
     run_command(main)

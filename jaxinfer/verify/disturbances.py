@@ -1,30 +1,22 @@
 """Each way of disturbing the traffic, with the evidence that the disturbance really occurred."""
 
-import multiprocessing
-import os
 import random
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import jax
-import psutil
-
+from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.sampling_params import SamplingParams
-from jaxinfer.verify.parallelism import check_parallelism
-from jaxinfer.verify.subject import Row, Subject, Trial
-from jaxinfer.verify.traffic import (
-    NEW_TOKENS,
-    Results,
-    Traffic,
-    bits,
-    first_difference,
-    guessable_traffic,
-)
+from jaxinfer.system.progress import waiting
+from jaxinfer.verify.new_process import NewProcess
+from jaxinfer.verify.other_engines import in_a_changed_process, with_other_sizes
+from jaxinfer.verify.own_prompts import OwnPrompts
+from jaxinfer.verify.subject import Outcome, Row, Subject, Trial
+from jaxinfer.verify.traffic import NEW_TOKENS, Results, Traffic, bits, first_difference, guessable_traffic
 
+_IN_NEW_PROCESS = "Compiling and running the requests in a new process"
 # The drafter for a model that comes with none.
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
 _NGRAM |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -46,7 +38,7 @@ def _alone(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 
 def _among_strangers(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     rng, crowd = random.Random(1), Traffic([], [])
-    for prompt, params in reversed(list(zip(*traffic, strict=True))):
+    for prompt, params in reversed(list(zip(traffic.prompts, traffic.params, strict=True))):
         for _ in range(3):
             crowd.prompts.append([rng.randrange(subject.vocab_size) for _ in range(rng.randint(1, 20))])
             crowd.params.append(
@@ -55,7 +47,11 @@ def _among_strangers(subject: Subject, traffic: Traffic, base: Trial) -> Row:
         crowd.prompts.append(prompt)
         crowd.params.append(params)
     trial = subject.run(crowd)
-    occurred = trial.stats.steps_by_bucket.keys() != base.stats.steps_by_bucket.keys()
+    crowded, usual = trial.stats.steps_by_bucket, base.stats.steps_by_bucket
+    # The user's items may reach every bucket by themselves. A crowd then stays longer in the widest.
+    widest = max(crowded, key=lambda bucket: (bucket[0] == "decode", bucket[1]))
+    fuller = subject.layout.limits.seats > 1 and crowded[widest] > usual[widest]
+    occurred = crowded.keys() != usual.keys() or (bool(traffic.names) and fuller)
     difference = first_difference(base.results, trial.results[::-4])
     return Row("reversed, among other requests", occurred, _buckets(trial), difference)
 
@@ -70,7 +66,8 @@ def _small_chunks(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 def _scored(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     # Scoring reports each token's own logprob, and no rank.
     drawn: Results = [
-        [(at, token, [(*own[:2], None)]) for at, token, (own, *_) in r[-NEW_TOKENS:]] for r in base.results
+        [(at, token, [(*own[:2], None)]) for at, token, (own, *_) in r if at.split()[-3] == "output"]
+        for r in base.results
     ]
     subject.restart()
     steps = subject.llm.stats.steps
@@ -92,43 +89,47 @@ def _scored(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 
 
 def _preempted(subject: Subject, traffic: Traffic, base: Trial) -> Row:
-    limits = subject.layout.limits
-    pages = sum(-(-len(prompt) // limits.page_size) for prompt in traffic.prompts)
+    limits, (prompts, params, _) = subject.layout.limits, traffic.built_in()
+    # The newest request gives way, so the long one, which comes first, would only cost time.
+    chosen = list(range(1, len(prompts)))
+    pages = sum(-(-len(prompts[i]) // limits.page_size) for i in chosen)
     if limits.ranks > 1:
         # Ranks with room for the longest request might never fill. Copies of a short one crowd a small rank.
-        copies = limits.ranks + 1
-        traffic = Traffic(traffic.prompts[-1:] * copies, traffic.params[-1:] * copies)
-        base = base._replace(results=base.results[-1:] * copies)
-        pages = limits.ranks * -(-(len(traffic.prompts[0]) + NEW_TOKENS) // limits.page_size)
+        chosen = chosen[-1:] * (limits.ranks + 1)
+        pages = limits.ranks * -(-(len(prompts[-1]) + NEW_TOKENS) // limits.page_size)
+    crowd = Traffic([prompts[i] for i in chosen], [params[i] for i in chosen])
     for spare in range(4):  # with too few, the last request would wait instead of being preempted
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This call repeats a sampled prompt")
-            trial = subject.run(traffic, pages=min(pages + spare, limits.pages))
+        trial = subject.run(crowd, pages=min(pages + spare, limits.pages))
         if trial.stats.preemptions:
             break
-    count = trial.stats.preemptions
-    return Row(
-        "a pool that preempts",
-        count > 0,
-        f"{count} preemptions",
-        base.difference(trial),
-    )
+    count, results = trial.stats.preemptions, trial.results
+    evidence = f"{count} preemptions"
+    if own := range(len(prompts), len(traffic.prompts)):
+        trials = [_behind_a_stranger(subject, traffic.prompts[i], traffic.params[i]) for i in own]
+        chosen, results = [*chosen, *own], results + [trial.results[-1] for trial in trials]
+        evidence += f", and {sum(t.stats.preemptions > 0 for t in trials)} of your {len(own)} requests"
+    difference = first_difference([base.results[i] for i in chosen], results)
+    return Row("a pool that preempts", count > 0, evidence, difference)
+
+
+def _behind_a_stranger(subject: Subject, prompt: list[int], params: SamplingParams) -> Trial:
+    """The two prompts fill the pool, and the stranger needs a new page within a few tokens."""
+    limits, size = subject.layout.limits, subject.layout.limits.page_size
+    pages = -(-(len(prompt) + (params.max_tokens or 0)) // size) + 1
+    length = min((pages - -(-len(prompt) // size)) * size - 4, subject.layout.max_length - 8)
+    pair = Traffic([[0] * length, prompt], [SamplingParams(max_tokens=8, ignore_eos=True), params])
+    return subject.run(pair, pages=min(pages * limits.ranks, limits.pages), prefix_caching=False)
 
 
 def _cached(subject: Subject, traffic: Traffic, base: Trial) -> Row:
-    subject.run(traffic, prefix_caching=True)
+    subject.warm(traffic)
     trial = subject.generate(traffic)
-    count = trial.stats.cached_tokens
-    return Row(
-        "a warm prefix cache",
-        count > 0,
-        f"{count} tokens cached",
-        base.difference(trial),
-    )
+    count = trial.stats.cached_tokens - base.stats.cached_tokens
+    return Row("a warm prefix cache", count > 0, f"{count} tokens cached", base.difference(trial))
 
 
 def _imported(subject: Subject, traffic: Traffic, base: Trial) -> Row:
-    subject.restart()
+    subject.warm(traffic)  # an export then computes only its last page
     sent = [subject.llm.export_kv(prompt).to_bytes() for prompt in traffic.prompts]
     subject.restart(prefix_caching=True)
     for data in reversed(sent):  # so that each prompt gets other pages than it left
@@ -148,41 +149,26 @@ def _sharing(subject: Subject, traffic: Traffic) -> Row:
     if not subject.layout.shares_prefixes:
         return Row(name, None, "it takes the Hopper backend, one context rank, and no disable_cascade_attn")
     if len(longest) < 1000 or limits.seats < 12:
-        return Row(name, None, "it takes a max_model_len of 1025 and a max_num_seqs of 12")
+        return Row(name, None, f"it takes a max_model_len of {1001 + NEW_TOKENS} and a max_num_seqs of 12")
     prompts = [longest, longest[:700] + longest[:699:-1]] * 6  # two tasks under one system prompt
-    crowd = Traffic(prompts, [replace(traffic.params[-1], seed=seed) for seed in range(len(prompts))])
+    sampled = traffic.built_in().params[-1]
+    crowd = Traffic(prompts, [replace(sampled, seed=seed) for seed in range(len(prompts))])
     apart, together = (subject.run(crowd, prefix_caching=caching) for caching in (False, True))
     saved = together.stats.shared_key_reads
     occurred = saved > apart.stats.shared_key_reads
     return Row(name, occurred, f"{saved} keys not read again", apart.difference(together))
 
 
-SCHEDULES: tuple[Callable[[Subject, Traffic, Trial], Row], ...] = (
-    _alone,
-    _among_strangers,
-    _small_chunks,
-    _scored,
-    _preempted,
-    _cached,
-    _imported,
-)
-
-
-def _in_new_process(model: str, options: dict[str, Any]) -> tuple[Trial, str]:
-    process = psutil.Process()
-    if hasattr(process, "cpu_affinity"):
-        process.cpu_affinity(process.cpu_affinity()[::2])
-    settings = {
-        "jax_enable_x64": True,
-        "jax_default_prng_impl": "rbg",
-        "jax_default_matmul_precision": "bfloat16",
-    }
-    for name, value in settings.items():
-        jax.config.update(name, value)
-    os.environ["JAXINFER_CACHE_DIR"] = ""
-    subject = Subject(model, options)
-    trial = subject.run(subject.traffic())
-    return trial, f"pid {process.pid}, {subject.llm.stats.compilations} programs compiled"
+# With what the user is told meanwhile. The first two find the cache as the undisturbed run left it.
+SCHEDULES: dict[Callable[[Subject, Traffic, Trial], Row], str] = {
+    _cached: "with a warm prefix cache",
+    _imported: "with imported KV",
+    _alone: "one at a time",
+    _among_strangers: "among others",
+    _small_chunks: "in small chunks",
+    _scored: "as scores",
+    _preempted: "in a small pool",
+}
 
 
 def _speculation(first: Trial, second: Trial) -> Row:
@@ -197,47 +183,67 @@ def _speculation(first: Trial, second: Trial) -> Row:
     )
 
 
-def check_contract(model: str, options: dict[str, Any]) -> Iterator[Row]:
-    """Only one engine is loaded at a time."""
+def check_contract(
+    model: str, options: dict[str, Any], own: OwnPrompts | None = None
+) -> Generator[Row, None, None]:
+    """Compiling keeps few cores busy. So engines run side by side if there is room, or else in turn."""
     if drafter := options.get("speculative_config"):
         # An adaptive drafter might sit the whole check out.
         options = options | {"speculative_config": {**drafter, "adaptive": False}}
+    with waiting(f"Opening {model}"):
+        checkpoint = open_checkpoint(model, options.get("revision"))
+        if options.get("load_format") != "dummy":
+            checkpoint.tensors()  # any download happens here, where its progress shows
 
-    # First, while this process holds none of the device's memory.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        theirs, evidence = child.submit(_in_new_process, model, options).result()
+    with ExitStack() as processes:
+        changed: Iterator[Any] = processes.enter_context(
+            NewProcess(in_a_changed_process, model, options, own)
+        )
+        with waiting("Starting a new process"):
+            side_by_side = next(changed)
+        if not side_by_side:  # it goes first, while this process holds none of the device's memory
+            with waiting(_IN_NEW_PROCESS):
+                changed = iter(list(changed))
 
-    subject = Subject(model, options)
-    traffic, layout, kv_heads = subject.traffic(), subject.layout, subject.config.num_kv_heads
-    base = subject.run(traffic)
-    name = "a new process, fewer cores, no compile cache, other JAX settings"
-    yield Row(name, True, evidence, base.difference(theirs))
-    for disturb in SCHEDULES:
-        yield disturb(subject, traffic, base)
-    yield _sharing(subject, traffic)
+        with waiting("Compiling and running the requests undisturbed"):
+            subject = Subject(model, options)
+            traffic = subject.traffic(own)
+            args = model, options, subject.layout, traffic
+            resized: Iterator[Outcome] = with_other_sizes(*args)
+            if side_by_side:
+                resized = processes.enter_context(NewProcess(with_other_sizes, *args))
+            base = subject.run(traffic)
+        for disturb, how in SCHEDULES.items():
+            with waiting(f"Running the requests {how}"):
+                row = disturb(subject, traffic, base)
+            yield row
+        with waiting("Running requests that share a prefix"):
+            row = _sharing(subject, traffic)
+        yield row
 
-    guessable = guessable_traffic(subject.vocab_size, min(3, layout.max_logprobs))
-    mixed = Traffic(traffic.prompts + guessable.prompts, traffic.params + guessable.params)
-    as_given = subject.run(mixed)
-    del subject
-    subject = Subject(model, options | {"speculative_config": None if drafter else _NGRAM})
-    # With few requests at once, the drafts fit in buckets that are compiled already.
-    yield _speculation(as_given, subject.run(mixed, seats=min(4, layout.limits.seats)))
+        with waiting("Running the requests with and without speculation"):
+            # A lookup is soon right among these requests, but a drafter may need longer.
+            guessable = guessable_traffic(subject.vocab_size, subject.logprobs, 48 if drafter else 20)
+            as_given = subject.run(guessable)
+            as_given = as_given._replace(results=base.results + as_given.results)
+            del subject
+            subject = Subject(model, options | {"speculative_config": None if drafter else _NGRAM})
+            # With few requests at once, the drafts fit in buckets that are compiled already.
+            switched = subject.run(traffic.plus(guessable), seats=min(4, subject.layout.limits.seats))
+            del subject
+        yield _speculation(as_given, switched)
 
-    del subject
-    block_size, length = 32 if layout.limits.page_size == 16 else 16, len(traffic.prompts[0]) + NEW_TOKENS
-    small = options | {
-        "block_size": block_size,
-        "max_model_len": length,
-        "max_num_seqs": 3,
-        "max_num_batched_tokens": 64,
-        "num_gpu_blocks_override": 2 * length // block_size,
-    }
-    subject = Subject(model, small)
-    difference = base.difference(subject.run(traffic, overlap=False))
-    evidence = f"block_size {layout.limits.page_size} became {subject.layout.limits.page_size}"
-    name = "another block_size, pool, max_model_len and max_num_seqs, no overlap"
-    yield Row(name, subject.layout != layout, evidence, difference)
+        yield from _compared(resized, base, "Compiling and running with other sizes and devices")
+        yield from _compared(changed, base, _IN_NEW_PROCESS)
 
-    del subject
-    yield from check_parallelism(model, small, kv_heads, traffic, base)
+
+def _compared(outcomes: Iterator[Outcome], base: Trial, under_way: str) -> Iterator[Row]:
+    while True:
+        with waiting(under_way):
+            row, trial = next(outcomes, (None, None))
+        if row is None:
+            return
+        if trial:  # which may have left out the long request
+            same_requests = base._replace(results=base.results[-len(trial.results) :])
+            row = row._replace(difference=same_requests.difference(trial))
+        yield row

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxinfer.instance.plan import make_plan
 from jaxinfer.options.engine import EngineOptions
-from jaxinfer.verify.subject import Row, Subject, Trial
+from jaxinfer.verify.subject import Outcome, Row, Subject
 from jaxinfer.verify.traffic import Traffic
 
 
@@ -25,8 +25,8 @@ def _kv_parts(subject: Subject) -> tuple[int, str]:
 
 
 def check_parallelism(
-    model: str, options: dict[str, Any], kv_heads: int, traffic: Traffic, base: Trial
-) -> Iterator[Row]:
+    model: str, options: dict[str, Any], kv_heads: int, traffic: Traffic
+) -> Iterator[Outcome]:
     """Each size becomes the next larger one or, with too few devices for that, the next smaller one."""
     parsed = EngineOptions.parse(options)
     devices = parsed.devices or jax.local_devices()
@@ -41,16 +41,21 @@ def check_parallelism(
         size = next((size for size in others if size * other_size <= len(devices)), None)
         if size is None:
             too_few = others and f"it takes {others[0] * other_size} devices, not {len(devices)}"
-            yield Row(disturbance, None, too_few or "the model has one KV head")
+            yield Row(disturbance, None, too_few or "the model has one KV head"), None
             continue
         changed = options | {name: size, "devices": devices[: size * other_size]}
         if refusal := _refusal(model, changed):
-            yield Row(disturbance, None, f"with {size}: {refusal}")
+            yield Row(disturbance, None, f"with {size}: {refusal}"), None
             continue
         subject = Subject(model, changed)
-        difference, (parts, evidence) = base.difference(subject.run(traffic)), count_parts(subject)
+        # Hopper's kernels and context ranks share a long request's keys out. Otherwise it only takes longer.
+        shares_keys = (
+            subject.instance.fingerprint_parts["backend"] != "portable" or subject.layout.limits.ranks > 1
+        )
+        trial = subject.run(traffic if shares_keys else traffic.without_the_long_one())
+        parts, evidence = count_parts(subject)
         del subject
-        yield Row(disturbance, (parts > 1) == (size > 1), f"{given} became {size}: {evidence}", difference)
+        yield Row(disturbance, (parts > 1) == (size > 1), f"{given} became {size}: {evidence}"), trial
 
 
 def _refusal(model: str, options: dict[str, Any]) -> str | None:

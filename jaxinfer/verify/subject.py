@@ -1,10 +1,12 @@
 """The engine under test, and the records of what was done to it."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxinfer.engine.stats import Stats
 from jaxinfer.llm import LLM, instance_of
+from jaxinfer.verify.own_prompts import OwnPrompts
 from jaxinfer.verify.traffic import Results, Traffic, first_difference, make_traffic, results_of
 
 
@@ -26,6 +28,9 @@ class Trial(NamedTuple):
         return first_difference(self.results, other.results)
 
 
+Outcome = tuple[Row, Trial | None]  # a row whose trial, unless it was skipped, has yet to be compared
+
+
 class Subject:
     """An engine whose scheduler can be given tighter limits, which needs no loading and no compiling."""
 
@@ -34,19 +39,33 @@ class Subject:
         self.instance = instance_of(self.llm)
         self.layout, self.config = self.instance.description.layout, self.instance.description.config
         self.vocab_size = self.config.vocab_size
+        self.logprobs = min(3, self.layout.max_logprobs)
+        self._cached: Traffic | None = None
 
-    def traffic(self) -> Traffic:
-        return make_traffic(self.vocab_size, self.layout.max_length, min(3, self.layout.max_logprobs))
+    def traffic(self, own: OwnPrompts | None = None) -> Traffic:
+        built_in = make_traffic(self.vocab_size, self.layout.max_length, self.logprobs)
+        return built_in.plus(own.traffic(self.instance, self.logprobs)) if own else built_in
 
     def restart(self, *, overlap: bool = True, **limits: Any) -> None:
         self.instance.restart(replace(self.layout.limits, **limits), overlap)
+        self._cached = None
+
+    def warm(self, traffic: Traffic) -> None:
+        """Fills the prefix cache with this traffic, unless the last run has."""
+        if self._cached is not traffic:
+            self.run(traffic, prefix_caching=True)
 
     def generate(self, traffic: Traffic) -> Trial:
         before = self.llm.stats
-        results = results_of(self.llm.generate(*traffic, use_tqdm=False))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This call repeats a sampled prompt")
+            outputs = self.llm.generate(traffic.prompts, traffic.params, use_tqdm=False)
         counts = {name: value - getattr(before, name) for name, value in vars(self.llm.stats).items()}
-        return Trial(results, Stats(**counts), self.llm.fingerprint)
+        return Trial(results_of(outputs, traffic.names), Stats(**counts), self.llm.fingerprint)
 
     def run(self, traffic: Traffic, **settings: Any) -> Trial:
         self.restart(**settings)
-        return self.generate(traffic)
+        trial = self.generate(traffic)
+        if settings.get("prefix_caching", self.layout.limits.prefix_caching) and "pages" not in settings:
+            self._cached = traffic
+        return trial

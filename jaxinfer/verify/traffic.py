@@ -3,12 +3,14 @@
 import random
 import struct
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from jaxinfer.outputs import Logprob, RequestOutput
 from jaxinfer.sampling_params import SamplingParams
 
-NEW_TOKENS = 24
+NEW_TOKENS = 12
+LONG_PROMPT = 1018  # its output enters a third segment, from which on the order of a fold matters
 SHORTEST_LIMIT = 256
 
 # For each request, one entry for each token: its place, its id, and its logprobs with their ranks.
@@ -18,6 +20,21 @@ Results = list[list[tuple[str, int, list[tuple[int, str, int | None]]]]]
 class Traffic(NamedTuple):
     prompts: list[list[int]]
     params: list[SamplingParams]
+    names: Sequence[str] = ()  # of the last requests, which are not the built-in ones
+
+    def lengths(self) -> list[int]:
+        """The most tokens that each request can come to."""
+        return [len(ids) + (p.max_tokens or 0) for ids, p in zip(self.prompts, self.params, strict=True)]
+
+    def built_in(self) -> "Traffic":
+        count = len(self.prompts) - len(self.names)
+        return Traffic(self.prompts[:count], self.params[:count])
+
+    def without_the_long_one(self) -> "Traffic":
+        return Traffic(self.prompts[1:], self.params[1:], self.names)
+
+    def plus(self, named: "Traffic") -> "Traffic":
+        return Traffic(self.prompts + named.prompts, self.params + named.params, [*self.names, *named.names])
 
 
 def make_traffic(vocab_size: int, max_length: int, logprobs: int) -> Traffic:
@@ -29,7 +46,7 @@ def make_traffic(vocab_size: int, max_length: int, logprobs: int) -> Traffic:
     sampled = {"temperature": 0.8}
     penalised = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.1}
     plan: list[tuple[int, dict[str, Any]]] = [
-        (min(1010, max_length - NEW_TOKENS - 1), {}),
+        (min(LONG_PROMPT, max_length - NEW_TOKENS - 1), {}),
         (1, sampled),
         (15, sampled | {"top_p": 0.9} | penalised),
         (37, {"prompt_logprobs": logprobs}),
@@ -44,7 +61,7 @@ def make_traffic(vocab_size: int, max_length: int, logprobs: int) -> Traffic:
     )
 
 
-def guessable_traffic(vocab_size: int, logprobs: int) -> Traffic:
+def guessable_traffic(vocab_size: int, logprobs: int, new_tokens: int) -> Traffic:
     """Requests on which any drafter, with any model, is sometimes right and sometimes wrong."""
     rng = random.Random(2)
     few = rng.sample(range(vocab_size), min(3, vocab_size))
@@ -56,10 +73,11 @@ def guessable_traffic(vocab_size: int, logprobs: int) -> Traffic:
         {"temperature": 2.0},
         {"temperature": 2.0, "repetition_penalty": 1.1},
     ]
-    common: dict[str, Any] = {"max_tokens": 2 * NEW_TOKENS, "logprobs": logprobs, "ignore_eos": True}
+    common: dict[str, Any] = {"max_tokens": new_tokens, "logprobs": logprobs, "ignore_eos": True}
     return Traffic(
         [rng.choices(few, k=20) for _ in plan],
         [SamplingParams(**common | options, seed=i) for i, options in enumerate(plan)],
+        [f"guessable request {i}" for i in range(len(plan))],
     )
 
 
@@ -67,7 +85,7 @@ def bits(value: float) -> str:
     return struct.pack(">f", value).hex()
 
 
-def results_of(outputs: Sequence[RequestOutput]) -> Results:
+def results_of(outputs: Sequence[RequestOutput], last_names: Sequence[str] = ()) -> Results:
     def entries(kind: str, ids: list[int], logprobs: Sequence[dict[int, Logprob] | None]) -> list[Any]:
         return [
             (f"{kind} token {i}", ids[i], [(token, bits(p.logprob), p.rank) for token, p in found.items()])
@@ -75,23 +93,23 @@ def results_of(outputs: Sequence[RequestOutput]) -> Results:
             if found
         ]
 
+    names = [*(f"request {i}" for i in range(len(outputs) - len(last_names))), *last_names]
     return [
-        entries("prompt", output.prompt_token_ids, output.prompt_logprobs or [])
-        + entries("output", output.outputs[0].token_ids, output.outputs[0].logprobs or [])
-        for output in outputs
+        entries(f"{name}, prompt", output.prompt_token_ids, output.prompt_logprobs or [])
+        + entries(f"{name}, output", output.outputs[0].token_ids, output.outputs[0].logprobs or [])
+        for name, output in zip(names, outputs, strict=True)
     ]
 
 
 def first_difference(expected: Results, actual: Results) -> str | None:
-    for request, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
+    for wanted, found in zip(expected, actual, strict=True):
         for (place, token, logprobs), (_, other_token, other_logprobs) in zip(wanted, found, strict=False):
             if token != other_token:
-                return f"request {request}, {place}: id {token} became {other_token}"
-            if logprobs != other_logprobs:
-                before, after = next(
-                    pair for pair in zip(logprobs, other_logprobs, strict=False) if pair[0] != pair[1]
-                )
-                return f"request {request}, {place}: (id, logprob bits, rank) {before} became {after}"
+                return f"{place}: id {token} became {other_token}"
+            for before, after in zip_longest(logprobs, other_logprobs):
+                if before != after:
+                    return f"{place}: (id, logprob bits, rank) {before} became {after}"
         if len(wanted) != len(found):
-            return f"request {request}: {len(wanted)} tokens became {len(found)}"
+            place = max(wanted, found, key=len)[min(len(wanted), len(found))][0]
+            return f"{place}: {len(wanted)} tokens became {len(found)}"
     return None
