@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = engine_options(args)
     if args.input is None and (args.chat or args.input_format):
         raise ValueError("--chat and --input-format describe the file of --input. Name one.")
-    own = args.input and OwnPrompts(args.input, args.input_format or "auto", args.chat)
+    with waiting(f"Reading {args.input}"):
+        own = args.input and OwnPrompts(args.input, args.input_format or "auto", args.chat)
 
     print(f"{'Disturbance':70}{'Occurred':10}{'Bits':8}Evidence", flush=True)
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for the parallel rows

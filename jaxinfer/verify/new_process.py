@@ -39,12 +39,13 @@ class NewProcess:
         answer = self._answers.get()
         if not isinstance(answer, Exception):
             return answer
-        self.end()
         if isinstance(answer, EOFError):
+            self._process.join()
             raise ValueError(
                 f"A process that verify started ended with status {self._process.exitcode}. "
                 "If it printed no error above, it may have run out of memory: free some."
             )
+        self.end()
         raise answer
 
     def end(self) -> None:

@@ -74,8 +74,13 @@ def guessable_traffic(vocab_size: int, logprobs: int, new_tokens: int) -> Traffi
         {"temperature": 2.0, "repetition_penalty": 1.1},
     ]
     common: dict[str, Any] = {"max_tokens": new_tokens, "logprobs": logprobs, "ignore_eos": True}
+    prompts = [rng.choices(few, k=20) for _ in plan]
+    # Whatever the model, a lookup first guesses `other`, which is not allowed, and then `only`.
+    only, other = few[0], few[-1]
+    prompts.append([only, only, only, other, only, only, other, only, other])
+    plan.append({"temperature": 0, "allowed_token_ids": [only], "max_tokens": 8})
     return Traffic(
-        [rng.choices(few, k=20) for _ in plan],
+        prompts,
         [SamplingParams(**common | options, seed=i) for i, options in enumerate(plan)],
         [f"guessable request {i}" for i in range(len(plan))],
     )

@@ -22,7 +22,7 @@ from jaxinfer.verify.__main__ import main
 from jaxinfer.verify.new_process import NewProcess
 from jaxinfer.verify.own_prompts import OwnPrompts
 from jaxinfer.verify.parallelism import check_parallelism
-from jaxinfer.verify.traffic import Traffic
+from jaxinfer.verify.traffic import Traffic, guessable_traffic
 from tests.contract.speculation.heads import TAPS, eagle3, save_head
 from tests.support.helpers import SIZES
 
@@ -197,6 +197,14 @@ def test_without_room_each_process_ends_before_the_next_engine_loads(tiny_model,
     monkeypatch.setattr(disturbances, "Subject", load)
     with pytest.raises(ValueError, match=r"loaded after \['ended'\]"):
         main(["--model", tiny_model])
+
+
+def test_one_request_makes_a_lookup_both_right_and_wrong_with_any_model(tiny_model):
+    subject = disturbances.Subject(tiny_model, SIZES | {"speculative_config": disturbances._NGRAM})
+    stats = subject.run(
+        Traffic(*(field[-1:] for field in guessable_traffic(subject.vocab_size, 3, 20)))
+    ).stats
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 def test_a_disturbance_that_did_not_occur_proves_nothing(tiny_model, capsys, only_the_lone_row):

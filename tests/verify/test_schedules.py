@@ -16,8 +16,8 @@ from tests.engine.test_scheduler import FakeDevice, plain_request
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 128])
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_with_context_ranks_it_admits_every_request_and_preempts(ranks, page_size):
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+def test_it_admits_every_request_and_preempts(ranks, page_size):
     roomy = Limits(16, 256, 512 * ranks, page_size, ranks=ranks, segment_pages=SEGMENT // page_size)
 
     def run(traffic, **tighter):
