@@ -65,15 +65,19 @@ def _compare(a: ResultFile, b: ResultFile, show_all: bool) -> int:
 
     if hidden:
         print(f"Pass --all to see {_count(hidden, 'more difference')}.")
-    for (side, only), file in zip(lone.items(), (a, b), strict=True):
-        for remark in _remarks(side, file, only):
-            print(remark)
+    for remark in (*_faults("A", a), *_faults("B", b)):
+        print(remark)
+    for side, only in lone.items():
+        if only.count:
+            print(f"Only {side} has {only.first}{f' and {only.count - 1} more' * (only.count > 1)}.")
     if other_seeds:
         print(f"Seeds differ for {_count(other_seeds, 'item')}.")
     if parted:
         print(f"Results differ for {parted} of the {_count(paired, 'item')} that both have.")
-    else:
+    elif paired:
         print(f"Results are the same for the {_count(paired, 'item')} that both have.")
+    else:
+        print("No item is in both.")
     if comparison.lacked_logprobs:
         print("To see both logprobs, and where they first move, make both files with --logprobs 0.")
     if parted and not causes:
@@ -95,9 +99,7 @@ class _Lone:
         self.count, self.first = self.count + 1, self.first or _name(record)
 
 
-def _remarks(side: str, file: ResultFile, only: _Lone) -> Iterator[str]:
-    if only.count:
-        yield f"Only {side} has {only.first}" + (f" and {only.count - 1} more." if only.count > 1 else ".")
+def _faults(side: str, file: ResultFile) -> Iterator[str]:
     if file.is_torn:
         yield f"{side} ends in a torn line, which is left out. Finish its run with --resume."
     if file.damaged:

@@ -36,7 +36,8 @@ class OwnPrompts:
     def traffic(self, instance: Instance, logprobs: int) -> Traffic:
         """A request for each sample, with the seed that it has in a batch run, and at least `logprobs`."""
         settings = Settings({"max_tokens": DEFAULT_MAX_TOKENS}, self._chat, instance.description.options.seed)
-        prompts, params, names = [], [], []
+        prompts: list[list[int]] = []
+        params, names = [], []
         lines = [item.line for item in self._items]
         for index, item in enumerate(self._items):
             job = settings.task(instance, index, item).outcome
