@@ -284,6 +284,26 @@ def test_the_fingerprint_follows_what_changes_results(llm, float32_llm, tiny_mod
     assert len({engine.fingerprint for engine in (llm, float32_llm, *others)}) == 5
 
 
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("compile.environment.xla_flags", lambda _: ["--xla_cpu_max_isa=AVX2"]),
+        ("compile.environment.device_kind", lambda _: "another device"),
+        ("compile.environment.compiler_versions", lambda _: {"jax": "0"}),
+        ("fingerprint.NUMERICS_VERSION", 0),
+    ],
+    ids=["flags", "device", "versions", "numerics"],
+)
+def test_the_fingerprint_follows_the_machine_and_the_software(llm, tiny_model, monkeypatch, name, other):
+    monkeypatch.setattr(f"jaxinfer.runtime.{name}", other)
+    assert small_llm(tiny_model).fingerprint != llm.fingerprint
+
+
+def test_a_model_with_the_same_shapes_does_not_get_anothers_programs(llm, tiny_model, tmp_path):
+    other = small_llm(edited(tiny_model, tmp_path / "eps", "config.json", rms_norm_eps=0.1))
+    assert chosen_logprobs(completion(llm, [7])) != chosen_logprobs(completion(other, [7]))
+
+
 def test_the_fingerprint_follows_an_assigned_chat_template(llm, tiny_model, tmp_path, monkeypatch):
     conversation, template = [{"role": "user", "content": "hi"}], "{{ messages[0].content }}!"
     (shutil.copytree(tiny_model, tmp_path / "model") / "chat_template.jinja").write_text(template)

@@ -154,6 +154,12 @@ def test_prefix_cache_hits(base):
         assert bits(outputs) == base.bits
 
 
+@BFLOAT16_AND_FLOAT32_IF_EXHAUSTIVE
+def test_seats_that_are_written_in_several_pieces(base, monkeypatch):
+    monkeypatch.setattr("jaxinfer.runtime.runner.WRITE_BUCKETS", (512,))  # fewer cells than the first prompt
+    base.check(base.engine())
+
+
 def test_without_overlapped_dispatch(base):
     llm = base.engine()
     llm._instance.loop.engine.overlap = False

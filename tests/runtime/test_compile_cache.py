@@ -70,6 +70,12 @@ def test_an_upgrade_never_gets_the_old_codes_programs(hits, tmp_path, monkeypatc
     assert hits(tmp_path / "cache") == 0
 
 
+def test_programs_that_were_compiled_under_other_xla_flags_are_not_used(hits, tmp_path, monkeypatch):
+    assert hits(tmp_path) == 0
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_max_isa=AVX2")  # XLA has read its flags, so only we see this
+    assert [hits(tmp_path), hits(tmp_path)] == [0, 1]
+
+
 def test_jaxs_own_compile_cache_does_not_spoil_ours(tmp_path):
     script = """
 import jax, numpy as np

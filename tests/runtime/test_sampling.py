@@ -1,6 +1,7 @@
 """Filters and penalties against transformers' processors, and draws against their exact distribution."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,9 @@ import transformers as hf
 from scipy import stats
 
 from jaxinfer import SamplingParams
+from jaxinfer.engine.engine import Purpose
+from jaxinfer.runtime.sampling.sampler import SHORT_HISTORY, Sampler
+from tests.engine.test_scheduler import plain_request
 from tests.support.helpers import bits, chosen_logprobs, generate, params, random_ids, small_llm
 from tests.support.tiny import END_OF_TURN, EOS, SHAPE
 
@@ -136,6 +140,23 @@ def test_bad_words(raw, processed):
     assert not any(word in text for word in options["bad_words"])
 
 
+def test_a_bad_word_cannot_begin_in_the_prompt(llm):
+    a, b = llm.get_tokenizer().encode("ab", add_special_tokens=False)
+    (output,) = generate(llm, [[a]], params(bad_words=["ab"], logit_bias={b: 100}, max_tokens=1))
+    assert output.outputs[0].token_ids == [b]
+
+
+def test_penalties_look_all_the_way_back_as_a_request_grows_past_the_short_history():
+    layout = SimpleNamespace(max_logprobs=20, table_length=2 * SHORT_HISTORY, max_length=2 * SHORT_HISTORY)
+    sampler, request = Sampler(layout, VOCAB, "raw_logprobs", True), plain_request([0] * SHORT_HISTORY, 9)
+    request.asked.params.repetition_penalty = 2
+    histories = []
+    for _ in range(2):
+        histories.append(sampler.needs(Purpose.DRAW, {request}).history)
+        request.append(1)
+    assert histories == [SHORT_HISTORY, SHORT_HISTORY + 1]
+
+
 @pytest.mark.parametrize("options", [{"temperature": 1.0}, {"temperature": 0.6, "top_k": 60, "top_p": 0.9}])
 def test_draws_follow_the_exact_distribution(processed, options):
     sampling = params(**options, seed=11, max_tokens=1, logprobs=-1)
@@ -251,6 +272,12 @@ def test_sample_i_is_the_request_with_seed_plus_i(llm):
     singles = generate(llm, [PROMPT] * 4, [params(temperature=1, seed=2**32 - 2 + i) for i in range(4)])
     assert [sample.logprobs for sample in output.outputs] == [one.outputs[0].logprobs for one in singles]
     assert len({tuple(sample.token_ids) for sample in output.outputs}) == 4
+
+
+def test_every_bit_of_a_seed_counts(llm):
+    sampling = [params(temperature=1, seed=seed) for seed in (0, *(1 << bit for bit in range(64)))]
+    outputs = generate(llm, [[5]] * len(sampling), sampling)
+    assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == len(sampling)
 
 
 def test_unseeded_requests_differ_but_replay_and_repeat_in_a_rerun(tiny_model, llm):
