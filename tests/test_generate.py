@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -48,15 +49,31 @@ def test_the_command_prints_only_the_text_and_reports_how_to_replay_it(tiny_mode
     assert b"backend on" in done.stderr
 
 
-def test_text_streams_and_no_part_of_a_stop_string_leaks(generate, llm, monkeypatch):
+def test_text_streams_and_no_part_of_a_stop_string_leaks(
+    generate, llm, tiny_model, shared_instance, monkeypatch
+):
     options = {"seed": 3, "max_tokens": 40, "allowed_token_ids": list(range(64, 90))}
     text = llm.generate("Hello", SamplingParams(**options))[0].outputs[0].text
     flags = ["--request-seed", 3, "--max-tokens", 40, "--allowed-token-ids", *range(64, 90)]
     assert generate(*flags, "--stop", text[20:26], "unmet") == text[:20]
     assert generate(*flags, "--stop", text[-3:] + "!") == text
 
-    pieces = []
-    monkeypatch.setattr(sys.stdout, "write", pieces.append)
+    # Each step waits until all tokens so far are printed, or a slow reader would get several at once.
+    loop, pieces, printed = shared_instance(tiny_model, EngineOptions()).loop, [], threading.Condition()
+    step, before = loop._step, loop.stats.generated_tokens
+
+    def write(piece):
+        with printed:
+            pieces.append(piece)
+            printed.notify()
+
+    def paced():
+        with printed:
+            assert printed.wait_for(lambda: len("".join(pieces)) == loop.stats.generated_tokens - before, 60)
+        step()
+
+    monkeypatch.setattr(sys.stdout, "write", write)
+    monkeypatch.setattr(loop, "_step", paced)
     generate(*flags)
     assert list(filter(None, pieces)) == list(text)
 

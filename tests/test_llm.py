@@ -206,7 +206,7 @@ def test_one_bad_request_runs_none_and_harms_nothing(llm, prompt, options, messa
         ({"hf_token": "secret"}, r"does not support hf_token\. Leave it unset\.$"),
         ({"dtype": "float16"}, "dtype must be one of auto, bfloat16, float32"),
         ({"block_size": 24}, "block_size"),
-        ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be from 1 to 4096"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"max_model_len": 4096}, "model's limit of 2048"),
         ({"num_gpu_blocks_override": 4}, "holds 64 tokens"),

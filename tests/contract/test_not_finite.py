@@ -5,6 +5,7 @@ import dataclasses
 import math
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -38,7 +39,8 @@ def set_logit(monkeypatch, decoder, token, value):
 
     def altered(*args):
         values, targets = logits(*args)
-        return values.at[:, token].set(value), targets
+        only_compiling = isinstance(values, jax.ShapeDtypeStruct)
+        return values if only_compiling else values.at[:, token].set(value), targets
 
     monkeypatch.setattr(decoder, "logits", altered)
 

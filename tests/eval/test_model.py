@@ -16,6 +16,7 @@ from lm_eval.tasks import TaskManager
 
 from jaxinfer import SamplingParams
 from jaxinfer.eval.model import JaxinferLM
+from tests.contract.test_not_finite import set_logit
 from tests.support.tiny import BOS, CHAT_TEMPLATE
 
 LENGTH = 64
@@ -282,9 +283,7 @@ def test_command_refuses_in_a_line(words, without, message):
 
 
 def test_a_model_that_overflows_gets_no_score(ours, monkeypatch):
-    model = ours.llm._instance.runner.model
-    logits = model.logits
-    monkeypatch.setattr(model, "logits", lambda *args: ((found := logits(*args))[0] / 0, found[1]))
+    set_logit(monkeypatch, ours.llm._instance.runner.model, slice(None), float("inf"))
     for method, second in ("loglikelihood", "b"), ("generate_until", {"max_gen_toks": 4}):
         with pytest.raises(ValueError, match="NaN or infinite in 1 of 1"):
             getattr(ours, method)([Instance(method, {}, ("a", second), 0)], disable_tqdm=True)

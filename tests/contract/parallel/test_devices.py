@@ -62,7 +62,8 @@ def test_other_families_and_widths(tmp_path, tensor, context, config, options):
 
 
 def test_kv_moves_between_meshes_and_warm_up_leaves_it_alone(tiny_model, one_device):
-    alone, llm = one_device[0], sharded_llm(tiny_model, 1, 3)
+    # Short steps leave the warm-up fewer heights of logits to compile.
+    alone, llm = one_device[0], sharded_llm(tiny_model, 1, 3, max_num_batched_tokens=4)
     llm.import_kv(alone.export_kv(LONG))
     before = [bytes(jax.device_get(cache)) for cache in llm._instance.runner.caches]
     llm.warm_up()
