@@ -27,5 +27,9 @@ def place_in_line(item):
 
 
 class InGroups(LoadScopeScheduling):
+    def __init__(self, config, log):
+        config.option.loadscopereorder = False  # or the groups with the most tests would go first
+        super().__init__(config, log)
+
     def _split_scope(self, nodeid):
         return next(filter(nodeid.startswith, FOLDERS), nodeid.partition("::")[0])
