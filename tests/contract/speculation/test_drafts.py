@@ -122,7 +122,7 @@ def logit_bits(rounds):
 
 
 @pytest.mark.parametrize("method", HEADS)
-@pytest.mark.parametrize("length", [65, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (64, 75))])
+@pytest.mark.parametrize("length", [64, 65, 75])
 def test_a_prefix_hit_loses_no_page_and_changes_no_draft(subject_for, method, length):
     prompt = PROMPTS[0][:length]
     _, (cold,) = observed(subject_for(method).llm, [prompt], SAMPLING[0])

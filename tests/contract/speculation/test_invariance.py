@@ -130,7 +130,6 @@ def check_each(subject_for, method, prompts, sampling):
 SLIDE = range(2, 18)
 
 
-@by_default("eagle3")
 def test_max_tokens_inside_a_draft(subject_for, method):
     samples = check_each(subject_for, method, [FEW] * 16, [guessable(method, n, max_tokens=n) for n in SLIDE])
     assert [len(sample.token_ids) for sample in samples] == list(SLIDE)
@@ -156,7 +155,6 @@ def test_stops_inside_a_draft(subject_for, method):
     assert len({len(sample.token_ids) for sample in samples}) > 8
 
 
-@by_default("ngram")
 def test_min_tokens_inside_a_draft(subject_for, method):
     eager = {"logit_bias": {EOS: 100}, "ignore_eos": False, "max_tokens": 30}
     sampling = [guessable(method, n, min_tokens=n, **eager) for n in SLIDE]
@@ -164,7 +162,6 @@ def test_min_tokens_inside_a_draft(subject_for, method):
     assert [sample.token_ids.index(EOS) for sample in samples] == list(SLIDE)
 
 
-@by_default("eagle3")
 def test_kv_from_a_speculating_engine_is_the_plain_engines(subject_for, method):
     llm = subject_for(method).llm
     with drafting(llm):
