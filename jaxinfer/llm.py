@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -198,12 +198,17 @@ class LLM:
         return given
 
     def _run(self, jobs: Sequence[Job], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
-        finished: Any = BlockingStream(jobs)
-        with self._instance.running(finished), ExitStack() as stack:
+        stream = BlockingStream(jobs)
+
+        def showing_speed() -> Generator[tuple[int, Any]]:
+            with self._instance.showing_progress(finished):
+                yield from stream
+
+        with self._instance.running(stream), closing(showing_speed()) as shown:
+            finished: Any = stream
             if use_tqdm:
                 bar = use_tqdm if callable(use_tqdm) else tqdm
-                finished = bar(finished, total=len(jobs), desc="Processed prompts")
-                stack.enter_context(self._instance.showing_progress(finished))
+                finished = bar(shown, total=len(jobs), desc="Processed prompts")
             outputs = dict(iter(finished))
         return [outputs[place] for place in range(len(jobs))]
 

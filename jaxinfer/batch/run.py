@@ -18,6 +18,7 @@ from jaxinfer.batch.tasks import ENLARGE_POOL, NOT_FINITE, Settings, Task
 from jaxinfer.instance.jobs import Job
 from jaxinfer.instance.stream import BlockingStream
 from jaxinfer.outputs import RequestOutput
+from jaxinfer.system.progress import waiting
 
 if TYPE_CHECKING:
     from jaxinfer.instance.instance import Instance
@@ -70,13 +71,20 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
     output.drop_torn_line()
 
     bar = tqdm(desc="Processed prompts", total=source.count, initial=kept, disable=None)
-    with bar, closing(_finished_in_order(instance, tasks)) as finished:
+    written = kept
+    with (
+        bar,
+        waiting(lambda: f"Processed {written} of {source.count} prompts" if bar.disable else ""),
+        instance.showing_progress(bar),
+        closing(_finished_in_order(instance, tasks)) as finished,
+    ):
         for task, result in finished:
             fields = error_fields(task.item, result) if isinstance(result, str) else result_fields(result)
             if task.index_in_file == 0:
                 fields |= described
             output.append({**stamp, "index": task.index_in_file, "id": task.id, **fields})
             tally.add(fields, task.item.line)
+            written += 1
             bar.update()
 
     earlier = f", {kept} of them from an earlier run" if kept else ""

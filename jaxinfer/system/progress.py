@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from queue import Empty, SimpleQueue
 
 from tqdm import tqdm
@@ -16,7 +17,7 @@ _SILENT_SECONDS = 0.75  # a shorter wait needs no word
 _TICK_SECONDS = 0.25
 _LOG_SECONDS = 10  # between two lines about one wait
 
-_waits: list[SimpleQueue] = []  # only the newest speaks, so that a wait may lie inside another
+_waits: list[Callable[[], str]] = []  # one may lie inside another, so the newest that has a text speaks
 
 
 class _Line(tqdm):
@@ -32,14 +33,17 @@ _Line.set_lock(threading.RLock())
 def waiting(what: str | Callable[[], str]) -> Iterator[None]:
     """`what` may be a function, which another thread calls now and then. While it gives "", nothing shows."""
     stop: SimpleQueue[None] = SimpleQueue()
-    describe = what if callable(what) else lambda: what
+
+    def describe() -> str:
+        return what() if callable(what) else what
+
     speaker = threading.Thread(target=_speak, args=(describe, stop), name="jaxinfer-progress", daemon=True)
     try:
-        _waits.append(stop)
+        _waits.append(describe)
         speaker.start()
         yield
     finally:
-        _waits.remove(stop)
+        _waits.remove(describe)
         stop.put(None)
         with suppress(RuntimeError):  # Ctrl-C came before it started
             speaker.join()  # so that its line is gone before the caller prints
@@ -50,7 +54,8 @@ def _speak(describe: Callable[[], str], stop: SimpleQueue) -> None:
     with suppress(OSError, ValueError):  # standard error may be closed
         while not _is_stopped(stop, pause):
             pause, seconds = _TICK_SECONDS, int(time.monotonic() - began)
-            text = describe() if _waits[-1:] == [stop] else ""
+            newer = takewhile(lambda other: other is not describe, _waits[::-1])
+            text = "" if any(other() for other in newer) else describe()
             if not text:
                 line = None if line is None else line.close()
             elif sys.stderr and sys.stderr.isatty():

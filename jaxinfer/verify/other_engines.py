@@ -47,7 +47,7 @@ def in_a_changed_process(model: str, options: dict[str, Any], own: OwnPrompts | 
 
 def _leaves_room(model: str, options: EngineOptions) -> bool:
     """An engine takes most of a GPU's memory. On a CPU, three may fit with as much again to work in."""
-    if open_device(options.gpu_memory_utilization).platform != "cpu":
+    if open_device(options).platform != "cpu":
         return False
     plan = make_plan(model, options)
     config, limits = plan.description.config, plan.description.layout.limits

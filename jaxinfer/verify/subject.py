@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxinfer.engine.stats import Stats
 from jaxinfer.llm import LLM, instance_of
+from jaxinfer.system.progress import waiting
 from jaxinfer.verify.own_prompts import OwnPrompts
 from jaxinfer.verify.traffic import Results, Traffic, first_difference, make_traffic, results_of
 
@@ -57,7 +58,7 @@ class Subject:
 
     def generate(self, traffic: Traffic) -> Trial:
         before = self.llm.stats
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), waiting(self.instance.runner.compiling):
             warnings.filterwarnings("ignore", "This call repeats a sampled prompt")
             outputs = self.llm.generate(traffic.prompts, traffic.params, use_tqdm=False)
         counts = {name: value - getattr(before, name) for name, value in vars(self.llm.stats).items()}

@@ -68,4 +68,4 @@ def test_a_call_explains_compiling_and_shows_its_speed_unless_it_is_quiet(tiny_m
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     llm.generate([random_ids(0, 9)], params(), use_tqdm=use_tqdm)
     assert llm.stats.compilations > llm.stats.compile_cache_hits
-    assert "tokens/s out" in screen.getvalue() if use_tqdm else not screen.getvalue()
+    assert "tokens/s in" in screen.getvalue() if use_tqdm else not screen.getvalue()
