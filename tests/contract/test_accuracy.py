@@ -56,16 +56,16 @@ def check_bfloat16(llm, model, prompt):
     assert our_error <= 1.5 * their_error
 
 
-@pytest.mark.parametrize(
-    "shape", [s if s == "llama 3, tied" else pytest.param(s, marks=EXHAUSTIVE_ON_A_CPU) for s in SHAPES]
-)
-@pytest.mark.parametrize(
-    ("dtype", "check"),
-    [
-        pytest.param("float32", check_float32, marks=pytest.mark.gpu_portable),
-        pytest.param("bfloat16", check_bfloat16, marks=[pytest.mark.gpu_core, *EXHAUSTIVE_ON_A_CPU]),
-    ],
-)
+def random_models():
+    for shape in SHAPES:
+        usual = shape == "grouped heads of 64"  # whose programs the other tests compile anyway
+        marks = [pytest.mark.gpu_portable, *EXHAUSTIVE_ON_A_CPU * (shape == "llama 2")]
+        yield pytest.param(shape, "float32", check_float32, marks=marks)
+        marks = [pytest.mark.gpu_core, *EXHAUSTIVE_ON_A_CPU * (not usual)]
+        yield pytest.param(shape, "bfloat16", check_bfloat16, marks=marks)
+
+
+@pytest.mark.parametrize(("shape", "dtype", "check"), list(random_models()))
 def test_random_models(tmp_path, shape, dtype, check):
     model = save_model(tmp_path, **SHAPES[shape])
     check(small_llm(model, dtype=dtype), model, random_ids(0, 600))
