@@ -206,7 +206,7 @@ def test_one_bad_request_runs_none_and_harms_nothing(llm, prompt, options, messa
         ({"hf_token": "secret"}, r"does not support hf_token\. Leave it unset\.$"),
         ({"dtype": "float16"}, "dtype must be one of auto, bfloat16, float32"),
         ({"block_size": 24}, "block_size"),
-        ({"max_num_seqs": 0}, "max_num_seqs must be at least 1"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be from 1 to 4096"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"max_model_len": 4096}, "model's limit of 2048"),
         ({"num_gpu_blocks_override": 4}, "holds 64 tokens"),
@@ -282,6 +282,26 @@ def test_the_fingerprint_follows_what_changes_results(llm, float32_llm, tiny_mod
         small_llm(tiny_model, skip_tokenizer_init=True),
     ]
     assert len({engine.fingerprint for engine in (llm, float32_llm, *others)}) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("compile.environment.xla_flags", lambda _: ["--xla_cpu_max_isa=AVX2"]),
+        ("compile.environment.device_kind", lambda _: "another device"),
+        ("compile.environment.compiler_versions", lambda _: {"jax": "0"}),
+        ("fingerprint.NUMERICS_VERSION", 0),
+    ],
+    ids=["flags", "device", "versions", "numerics"],
+)
+def test_the_fingerprint_follows_the_machine_and_the_software(llm, tiny_model, monkeypatch, name, other):
+    monkeypatch.setattr(f"jaxinfer.runtime.{name}", other)
+    assert small_llm(tiny_model).fingerprint != llm.fingerprint
+
+
+def test_a_model_with_the_same_shapes_does_not_get_anothers_programs(llm, tiny_model, tmp_path):
+    other = small_llm(edited(tiny_model, tmp_path / "eps", "config.json", rms_norm_eps=0.1))
+    assert chosen_logprobs(completion(llm, [7])) != chosen_logprobs(completion(other, [7]))
 
 
 def test_the_fingerprint_follows_an_assigned_chat_template(llm, tiny_model, tmp_path, monkeypatch):
