@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from jaxinfer.options.flags import Parser
+from jaxinfer.system.progress import waiting
 
 
 def main() -> None:
@@ -42,13 +43,14 @@ def main() -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from convert.conversion import convert
-
     check = None
-    if args.check or args.check_text:
-        from convert.check import BUILT_IN_TEXT, Check
+    with waiting("Starting"):
+        from convert.conversion import convert
 
-        check = Check(args.source, args.revision, args.check_text or BUILT_IN_TEXT)
+        if args.check or args.check_text:
+            from convert.check import BUILT_IN_TEXT, Check
+
+            check = Check(args.source, args.revision, args.check_text or BUILT_IN_TEXT)
     convert(args.source, args.target, args.revision, args.quantize)
     if check:
         print(f"{args.target} is complete. Checking it.", file=sys.stderr)

@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 # vLLM's path to get_tokenizer. A file of that name would hide the library from a script run in this folder.
-sys.modules["jaxinfer.tokenizers"] = sys.modules[__name__]
+tokenizers = sys.modules["jaxinfer.tokenizers"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from jaxinfer.options.engine import EngineOptions, check_other_options
 from jaxinfer.options.values import as_bool, as_int, is_collection, refusal
 from jaxinfer.outputs import RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.system.progress import waiting
 
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -160,7 +161,8 @@ class LLM:
             raise refusal("level", "1 or 2", level)
         if as_bool("keep_weights", keep_weights) and level == 2:
             raise ValueError("Level 2 takes the weights off the device. Use level 1 with keep_weights=True.")
-        self._instance.sleep(keep_weights)
+        with waiting("Going to sleep"):
+            self._instance.sleep(keep_weights)
 
     def is_sleeping(self) -> bool:
         """Whether the KV pool has yet to be woken."""
@@ -172,7 +174,8 @@ class LLM:
             not is_collection(tags) or any(t not in ("weights", "kv_cache") for t in tags)
         ):
             raise refusal("tags", 'a list of "weights" and "kv_cache"', tags)
-        self._instance.wake_up(pool=tags is None or "kv_cache" in tags)
+        with waiting("Waking up"):
+            self._instance.wake_up(pool=tags is None or "kv_cache" in tags)
 
     def reset_prefix_cache(self) -> bool:
         self._instance.reset_prefix_cache()

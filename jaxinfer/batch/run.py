@@ -64,10 +64,11 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
 
     tasks = (settings.task(instance, index, item) for index, item in enumerate(source))
     kept, tally = 0, _Tally()
-    for record, task in zip(output.whole_records(stamp, source.count), tasks, strict=False):
-        _check_still_holds(record, task, output)
-        tally.add(record, task.item.line)
-        kept += 1
+    with waiting(lambda: f"Checking record {kept + 1} of the earlier run"):
+        for record, task in zip(output.whole_records(stamp, source.count), tasks, strict=False):
+            _check_still_holds(record, task, output)
+            tally.add(record, task.item.line)
+            kept += 1
     output.drop_torn_line()
 
     bar = tqdm(desc="Processed prompts", total=source.count, initial=kept, disable=None)
@@ -146,7 +147,8 @@ def _finished_in_order(
                     submitted += _size(task)
             if not window:
                 return
-            instance.submit(stream, stream.add(fresh))
+            if fresh:
+                instance.submit(stream, stream.add(fresh))
             if running := dict(stream.jobs):
                 outputs |= {running[place]: output for place, output in stream.read().items()}
             while window and (isinstance(head := window[0].outcome, str) or head in outputs):

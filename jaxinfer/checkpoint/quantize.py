@@ -41,6 +41,8 @@ def _shortened(weight: jax.Array) -> jax.Array:
 
 def with_shared_input_scales(config: ModelConfig, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
     """A view in which q/k/v, and gate/up, have one static range: the least that covers all of theirs."""
+    if not any(name.endswith(".input_scale") for name in tensors):
+        return tensors
     shared: dict[str, Any] = {}
     for index, layer in enumerate(config.layers):
         for group in LINEAR_GROUPS:

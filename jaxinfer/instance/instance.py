@@ -65,7 +65,8 @@ class Instance:
     def fingerprint_parts(self) -> dict[str, Any]:
         """The tokenizer is read afresh, since a user may assign it a chat template."""
         tokenizer = self.description.tokenizer
-        return self._parts | {"tokenizer": tokenizer.digest if tokenizer else None}
+        parts = self._parts | {"tokenizer": tokenizer.digest if tokenizer else None}
+        return parts | {"weights": ""} if self.runner.weights.missing else parts
 
     def stored_parts(self) -> dict[str, Any]:
         """A copy of the fingerprint's parts, as files hold them."""
@@ -84,16 +85,18 @@ class Instance:
     def running(self, stream: Stream, arrived: float | None = None) -> Iterator[None]:
         """Submits the stream's jobs, and on any way out aborts those that have not finished."""
         try:
-            self.submit(stream, dict(stream.jobs), arrived)
+            submitted = self.submit(stream, dict(stream.jobs), arrived)
+            if not stream.jobs:  # so nobody would read a refusal
+                submitted.result()
+                stream.take()
             yield
         finally:
             if stream.jobs:
                 self.abort([stream])
 
-    def submit(self, stream: Stream, jobs: Mapping[int, Job], arrived: float | None = None) -> None:
+    def submit(self, stream: Stream, jobs: Mapping[int, Job], arrived: float | None = None) -> Future[None]:
         """Takes jobs by their places in the stream, which hears of any refusal."""
-        if jobs:
-            self.worker.start(self._submit, stream, jobs, arrived or time.monotonic())
+        return self.worker.start(self._submit, stream, jobs, arrived or time.monotonic())
 
     def abort(self, streams: Iterable[Stream]) -> Future[None]:
         """Their pages are free once the future is done."""
@@ -116,23 +119,35 @@ class Instance:
                 pass
 
     def update_weights(self, source: Any, partial: bool = False) -> None:
+        config = self.description.config
+        try:
+            with waiting("Updating the weights"), refusing_when_full("A copy of the largest tensor"):
+                if is_streamed(source):  # it can be read only once, so each tensor is checked as it goes in
+                    self.worker.feed(
+                        lambda pairs: self._swap(checked_one_by_one(pairs, config), partial), source
+                    )
+                else:
+                    self.check_and_swap(source, partial)
+        except BaseException as error:
+            if self.worker.call(lambda: self.runner.weights.missing):
+                error.add_note("Requests are refused until update_weights has been given every tensor again.")
+            raise
+
+    def check_and_swap(self, source: Any, partial: bool) -> None:
         config, options = self.description.config, self.description.options
-        with refusing_when_full("A copy of the largest tensor"):
-            if is_streamed(source):  # it can be read only once, so each tensor is checked as it goes in
-                return self.worker.feed(
-                    lambda pairs: self._swap(checked_one_by_one(pairs, config), partial), source
-                )
-            tensors = self.worker.call(checked_tensors, source, config, partial, options.download_dir)
-            for _ in self.worker.iterate(self.runner.weights.check(tensors)):
-                pass
-            swap = self.worker.start(self._swap, [tensors], partial)
-            try:
+        tensors = self.worker.call(checked_tensors, source, config, partial, options.download_dir)
+        for _ in self.worker.iterate(self.runner.weights.check(tensors)):
+            pass
+        swap = self.worker.start(self._swap, [tensors], partial)
+        try:
+            swap.result()
+        except KeyboardInterrupt as interrupt:
+            if not swap.cancel():  # stopping half way would leave a mixture of two models
                 swap.result()
-            except KeyboardInterrupt as interrupt:
-                if not swap.cancel():  # stopping half way would leave a mixture of two models
-                    swap.result()
-                    interrupt.add_note("The swap had begun, so it was finished: the new weights are serving.")
-                raise
+                interrupt.add_note("The swap had begun, so it was finished: the new weights are serving.")
+            raise
+        finally:
+            del swap  # with an error, it would form a cycle that holds the model
 
     @on_worker
     def reset_prefix_cache(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from jaxinfer.models._settings import count, flag, number
@@ -113,7 +114,8 @@ class ModelConfig:
         schemes: dict[str, Any] = dict.fromkeys(LINEAR_GROUPS, scheme)
         return replace(self, layers=tuple(replace(layer, **schemes) for layer in self.layers))
 
-    def schemes(self) -> dict[str, Scheme]:
+    @lru_cache(8)  # noqa: B019 (a streamed update asks for each tensor)
+    def schemes(self) -> Mapping[str, Scheme]:
         """Each quantised module, such as model.layers.0.mlp.up_proj, with its scheme."""
         found = {
             module: getattr(layer, group)
@@ -124,7 +126,8 @@ class ModelConfig:
         found["lm_head"] = self.head_scheme
         return {module: scheme for module, scheme in found.items() if scheme}
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+    @lru_cache(8)  # noqa: B019
+    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Every stored tensor, by its Hugging Face name. Linear layers are [out, in]."""
         embedding, layer = (self.vocab_size, self.hidden_size), self._layer_shapes()
         modules: dict[str, tuple[tuple[int, ...], bool]] = {"model.embed_tokens": (embedding, False)}

@@ -120,10 +120,9 @@ class Weights:
                 left_out = [name for name in self._shapes if name not in given]
                 refuse_faults({"missing": left_out}, "an update without partial=True")
             self.missing -= given
-        except BaseException as error:
+        except BaseException:
             if given:
                 self.missing = set(self._shapes)
-                error.add_note("Requests are refused until update_weights has been given every tensor again.")
             raise
         finally:
             self._given = None
@@ -196,7 +195,7 @@ class Weights:
     def park(self) -> None:
         for name in list(self.arrays):
             array = self.arrays[name]
-            shards = {shard.device: np.array(shard.data) for shard in array.addressable_shards}
+            shards = {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}
             self._parked[name] = array.shape, array.sharding, shards
             del self.arrays[name]
 

@@ -98,7 +98,10 @@ class CallThread:
             self._feeder = None
             made.put(None)
             raise
-        return outcome.result()
+        try:
+            return outcome.result()
+        finally:
+            del outcome  # as in `_Outcome.result`
 
 
 def _serve(calls: SimpleQueue) -> None:

@@ -1,5 +1,6 @@
 """Says what a long wait is for: in a live line on a terminal, and elsewhere in the log."""
 
+import _thread
 import logging
 import sys
 import threading
@@ -32,27 +33,26 @@ _Line.set_lock(threading.RLock())
 @contextmanager
 def waiting(what: str | Callable[[], str]) -> Iterator[None]:
     """`what` may be a function, which another thread calls now and then. While it gives "", nothing shows."""
-    stop: SimpleQueue[None] = SimpleQueue()
+    stop, stopped = SimpleQueue[None](), SimpleQueue[None]()
 
     def describe() -> str:
         return what() if callable(what) else what
 
-    speaker = threading.Thread(target=_speak, args=(describe, stop), name="jaxinfer-progress", daemon=True)
     try:
         _waits.append(describe)
-        speaker.start()
+        _thread.start_new_thread(_speak, (describe, stop, stopped))  # Ctrl-C can tear `Thread.start`
         yield
     finally:
-        _waits.remove(describe)
         stop.put(None)
-        with suppress(RuntimeError):  # Ctrl-C came before it started
-            speaker.join()  # so that its line is gone before the caller prints
+        with suppress(ValueError):  # Ctrl-C came first
+            _waits.remove(describe)
+        _has_word(stopped, 1)  # so that its line is gone before the caller prints
 
 
-def _speak(describe: Callable[[], str], stop: SimpleQueue) -> None:
+def _speak(describe: Callable[[], str], stop: SimpleQueue, stopped: SimpleQueue) -> None:
     began, logged, line, pause = time.monotonic(), -_LOG_SECONDS, None, _SILENT_SECONDS
     with suppress(OSError, ValueError):  # standard error may be closed
-        while not _is_stopped(stop, pause):
+        while not _has_word(stop, pause):
             pause, seconds = _TICK_SECONDS, int(time.monotonic() - began)
             newer = takewhile(lambda other: other is not describe, _waits[::-1])
             text = "" if any(other() for other in newer) else describe()
@@ -66,10 +66,11 @@ def _speak(describe: Callable[[], str], stop: SimpleQueue) -> None:
                 logged = seconds
         if line is not None:
             line.close()
+    stopped.put(None)
 
 
-def _is_stopped(stop: SimpleQueue, seconds: float) -> bool:
+def _has_word(queue: SimpleQueue, seconds: float) -> bool:
     with suppress(Empty):
-        stop.get(timeout=seconds)
+        queue.get(timeout=seconds)
         return True
     return False

@@ -1,9 +1,11 @@
 """`update_weights` from an iterable or in parts, and sleep, as RL frameworks call them."""
 
 import asyncio
+import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -122,10 +124,10 @@ def raising(pairs, error):
 )
 def test_after_a_failure_requests_wait_for_every_tensor(learner, trained, new, spoil, error, message):
     pairs = list(tensors(trained).items())
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=f"(?s){message}.*refused until"):
         learner.update_weights(spoil(pairs))
     for some in pairs[1:], pairs[:1]:
-        assert learner.fingerprint == ""
+        assert learner.fingerprint == learner.fingerprint_parts["weights"] == ""
         with pytest.raises(ValueError, match="Give every tensor again"):
             generate(learner, PROMPTS)
         learner.update_weights(some, partial=True)
@@ -146,6 +148,19 @@ def test_what_fails_before_its_first_tensor_is_in_changes_nothing(learner):
         with pytest.raises(error, match=message):
             learner.update_weights(source, partial=True)
         assert identity(learner) == before
+
+
+def test_a_refused_update_does_not_keep_a_deleted_llm_alive(tiny_model):
+    llm = small_llm(tiny_model)
+    alive = weakref.ref(llm._instance.runner)
+    gc.disable()
+    try:
+        with suppress(ValueError):
+            llm.update_weights([(NORM, np.full(192, np.nan))])
+        del llm
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_tied_head_may_come_too_unless_it_differs(tmp_path):
@@ -172,6 +187,8 @@ def test_waking_up(learner, tags):
     assert not learner._instance.runner.weights.arrays
     for some in tags:
         assert learner.is_sleeping()
+        with pytest.raises(ValueError, match="asleep"):
+            generate(learner, [])  # on several hosts, the same check finds calls that disagree
         learner.wake_up(some)
     assert not learner.is_sleeping() and identity(learner) == before
 
