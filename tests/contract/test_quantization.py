@@ -178,7 +178,7 @@ def test_an_update_in_another_scheme_is_refused(llm, tiny_model, calibrated):
         (static, quantised | {name: np.array([np.nan])}, f"non-finite.*{name}"),
         (dynamic, calibrated, "not quantised in the way"),
         (dynamic, quantised, "unknown .*input_scale"),
-        (dynamic, {name: quantised[name] for name in floats}, "is float8_e4m3fn"),
+        (dynamic, {name: quantised[name] for name in floats}, "missing .*weight_scale"),
         (llm, calibrated, "not quantised in the way"),
         (llm, quantised, "unknown .*weight_scale"),
     ]:
@@ -186,3 +186,14 @@ def test_an_update_in_another_scheme_is_refused(llm, tiny_model, calibrated):
         with pytest.raises(ValueError, match=message):
             engine.update_weights(update)
         assert engine.fingerprint == before
+
+
+def test_static_scales_may_be_streamed_but_a_shared_one_comes_whole(calibrated):
+    llm, tensors = small_llm(calibrated), dict(open_checkpoint(calibrated).tensors())
+    before, name = llm.fingerprint, "model.layers.0.self_attn.q_proj.input_scale"
+    with pytest.raises(ValueError, match="share an input_scale"):
+        llm.update_weights([(name, tensors[name])], partial=True)
+    llm.update_weights((tensors | {name: 100 * tensors[name]}).items())
+    assert llm.fingerprint not in ("", before)
+    llm.update_weights(tensors.items())
+    assert llm.fingerprint == before
