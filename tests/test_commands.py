@@ -31,7 +31,7 @@ def jaxinfer(*words):
         ("convert", "--quantize"),
         ("verify", "disturbance"),
         ("eval", "lm-eval"),
-        ("diff", "result file"),
+        ("diff", "files of results"),
     ],
 )
 def test_each_subcommand_gets_the_words_after_it(command, own_word):

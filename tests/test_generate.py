@@ -14,6 +14,8 @@ from jaxinfer.instance import instance
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.flags import engine_options
 
+FOR_ONE_PROMPT = EngineOptions(max_num_seqs=1, enable_prefix_caching=False)
+
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
@@ -59,7 +61,7 @@ def test_text_streams_and_no_part_of_a_stop_string_leaks(
     assert generate(*flags, "--stop", text[-3:] + "!") == text
 
     # Each step waits until all tokens so far are printed, or a slow reader would get several at once.
-    loop, pieces, printed = shared_instance(tiny_model, EngineOptions()).loop, [], threading.Condition()
+    loop, pieces, printed = shared_instance(tiny_model, FOR_ONE_PROMPT).loop, [], threading.Condition()
     step, before = loop._step, loop.stats.generated_tokens
 
     def write(piece):
@@ -87,9 +89,7 @@ def test_seeds_repeat_and_replay_a_sampled_run(generate, caplog):
 
 
 def test_flags_override_the_checkpoints_defaults(generate, llm, tiny_model, shared_instance, monkeypatch):
-    defaults = shared_instance(
-        tiny_model, EngineOptions(max_num_seqs=1, enable_prefix_caching=False)
-    ).description.sampling_defaults
+    defaults = shared_instance(tiny_model, FOR_ONE_PROMPT).description.sampling_defaults
     monkeypatch.setitem(defaults, "temperature", 0)
     monkeypatch.setitem(defaults, "max_tokens", 5)
     for flags, count in (([], 5), (["--max_tokens=12"], 12)):

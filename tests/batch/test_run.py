@@ -328,7 +328,7 @@ def test_the_window_is_bounded_behind_a_long_item_and_ctrl_c_empties_the_engine(
     items[8] = {"prompt": "a", "max_tokens": 78, "ignore_eos": True}
     engine, submitted, submit = small_engine, [], small_engine.submit
     monkeypatch.setattr(
-        engine, "submit", lambda stream, jobs, *_: (submitted.extend(jobs.values()), submit(stream, jobs))
+        engine, "submit", lambda stream, jobs, *_: submitted.extend(jobs.values()) or submit(stream, jobs)
     )
     monkeypatch.setattr(batch_run, "_HELD_PER_SEAT", 5)
     monkeypatch.setattr(OutputFile, "append", lambda *_: signal.raise_signal(signal.SIGINT))

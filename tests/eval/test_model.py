@@ -278,7 +278,7 @@ def test_command_without_pytorch(tiny_model, task_folder, ours, responses, tmp_p
 )
 def test_command_refuses_in_a_line(words, without, message):
     done = command(*words, without=without)
-    (line,) = done.stderr.splitlines()
+    (line,) = [line for line in done.stderr.splitlines() if not line.endswith("...")]  # which explain waits
     assert done.returncode == 1 and line.startswith("error: ") and message in line
 
 

@@ -174,7 +174,8 @@ def test_a_chats_refusal_names_top_logprobs(server):
 
 def test_an_option_that_the_offline_api_refuses_is_not_ignored(server):
     about_python_objects = {"flat_logprobs", "output_text_buffer_length", "skip_clone"}
-    for name in _LACKING.keys() - about_python_objects:
+    only_for_beams = {"early_stopping", "length_penalty"}  # and use_beam_search is refused
+    for name in _LACKING.keys() - about_python_objects - only_for_beams:
         assert server.refusal(prompt="a", **{name: 7})["param"] == name
     assert server.refusal(prompt="a", detokenize=False)["param"] == "detokenize"
     server.post(prompt="a", max_tokens=1, response_format={"type": "text", "json_schema": None})
