@@ -204,6 +204,7 @@ class LLM:
         stream = BlockingStream(jobs)
 
         def showing_speed() -> Generator[tuple[int, Any]]:
+            """It lies inside the bar, so that the last speed is set before the bar closes."""
             with self._instance.showing_progress(finished):
                 yield from stream
 
