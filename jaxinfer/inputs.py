@@ -26,15 +26,19 @@ PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt
 _FORMS = 'a string, a list of token ids, {"prompt": text} or {"prompt_token_ids": ids}'
 
 
-def parse_prompts(prompts: Any) -> list[str | list[int]]:
-    """The text, or a copy of the token ids, of each prompt. Takes one prompt or an iterable of them."""
+def list_prompts(prompts: Any) -> list[Any]:
+    """Takes one prompt or an iterable of them, and checks none."""
     prompts = plain(prompts)
     if not is_collection(prompts):
-        return [parse_prompt("prompt 0", prompts)]
+        return [prompts]
     items = prompts if isinstance(prompts, list) else list(prompts)
-    if items and isinstance(plain(items[0]), int | float):
-        return [as_token_ids("prompt 0", items)]
-    return [parse_prompt(f"prompt {index}", item) for index, item in enumerate(items)]
+    is_one_prompts_ids = items and isinstance(plain(items[0]), int | float)
+    return [items] if is_one_prompts_ids else items
+
+
+def parse_prompts(prompts: Any) -> list[str | list[int]]:
+    """The text, or a copy of the token ids, of each prompt. Takes one prompt or an iterable of them."""
+    return [parse_prompt(f"prompt {index}", item) for index, item in enumerate(list_prompts(prompts))]
 
 
 def parse_prompt(name: str, prompt: Any) -> str | list[int]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.inputs import parse_prompts
-from jaxinfer.options.values import as_text, is_collection, plain
+from jaxinfer.inputs import list_prompts, parse_prompts
+from jaxinfer.options.values import as_text
 
 
 def split_salt(prompt: Any) -> tuple[Any, str | None]:
@@ -14,9 +14,5 @@ def split_salt(prompt: Any) -> tuple[Any, str | None]:
 
 
 def parse_salted_prompts(prompts: Any) -> tuple[list[str | list[int]], list[str | None]]:
-    prompts = plain(prompts)
-    items = list(prompts) if is_collection(prompts) else [prompts]
-    if items and isinstance(plain(items[0]), int | float):  # one prompt's ids
-        items = [items]
-    pairs = [split_salt(item) for item in items]
+    pairs = [split_salt(item) for item in list_prompts(prompts)]
     return parse_prompts([prompt for prompt, _ in pairs]), [salt for _, salt in pairs]
