@@ -4,6 +4,7 @@ A row of an output depends on the same row of the inputs alone, bit for bit. Row
 padding: they may hold anything, NaN included, and an op may leave anything in them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -26,10 +27,17 @@ class Heads:
     kv: int
     dim: int
     window: int | None = None  # a query sees this many keys, its own included
+    scale: float | None = None  # of the scores, if not 1 / sqrt(dim)
 
     @property
     def group(self) -> int:
         return self.query // self.kv
+
+    @property
+    def log2_scale(self) -> float:
+        """What takes a query's product with a key to a score in log2 units."""
+        log2_e = math.log2(math.e)
+        return log2_e / math.sqrt(self.dim) if self.scale is None else log2_e * self.scale
 
 
 class Projection(NamedTuple):
@@ -101,12 +109,22 @@ class Backend(Protocol):
     def quantize(self, x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Rows: ...
 
     def linear(
-        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: Rows,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        multiplier: float = 1.0,
     ) -> jax.Array:
-        """The projections of `x`, side by side. `x` is quantised if and only if the weights are."""
+        """The projections of `x`, side by side, each times `multiplier` before it is rounded.
 
-    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
-        """`onto` plus the rounded projection. From `SKIP_PADDING_FROM` rows up, `live=0` adds nothing."""
+        `x` is quantised if and only if the weights are.
+        """
+
+    def add_linear(
+        self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array, multiplier: float = 1.0
+    ) -> jax.Array:
+        """`onto` plus what `linear` gives. From `SKIP_PADDING_FROM` rows up, `live=0` adds nothing."""
 
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike

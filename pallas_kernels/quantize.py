@@ -41,6 +41,11 @@ def unfused(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, jnp.finfo(x.dtype).max)
 
 
+def multiplied(x: jax.Array, multiplier: float) -> jax.Array:
+    """Multiplied in float32 and rounded to its own type, with the same bits in any program."""
+    return x if multiplier == 1 else unfused(x.astype(jnp.float32) * multiplier).astype(x.dtype)
+
+
 def _or_infinity(values: jax.Array, otherwise: jax.Array | float) -> jax.Array:
     """Whole numbers cannot hold NaN, so a row that is not finite gets an infinite scale instead."""
     return jnp.where(jnp.abs(values) < jnp.inf, otherwise, jnp.inf)

@@ -32,22 +32,26 @@ def dequantize(x: Rows) -> jax.Array:
     return (values if x.zero is None else values - x.zero[:rows, None]) * x.scale[:rows, None]
 
 
-def linear(x: Rows, projections: Sequence[Projection], out_dtype: DTypeLike) -> jax.Array:
+def linear(
+    x: Rows, projections: Sequence[Projection], out_dtype: DTypeLike, multiplier: float = 1.0
+) -> jax.Array:
     """The weights are not packed."""
 
     def project(weight: jax.Array, bias: jax.Array | None, scale: jax.Array | None) -> jax.Array:
         weight = dequantize(weight if scale is None else Quantized(weight, scale))
         return jnp.matmul(dequantize(x), weight.T, precision="highest") + (0 if bias is None else bias)
 
-    return jnp.hstack([project(*projection[:3]) for projection in projections]).astype(out_dtype)
+    return (jnp.hstack([project(*projection[:3]) for projection in projections]) * multiplier).astype(
+        out_dtype
+    )
 
 
 def swiglu(x: Rows, gate: Projection, up: Projection, out_dtype: DTypeLike) -> jax.Array:
     return (jax.nn.silu(linear(x, [gate], jnp.float32)) * linear(x, [up], jnp.float32)).astype(out_dtype)
 
 
-def add_linear(onto: jax.Array, x: Rows, projection: Projection) -> jax.Array:
-    return onto + linear(x, [projection], onto.dtype)
+def add_linear(onto: jax.Array, x: Rows, projection: Projection, multiplier: float = 1.0) -> jax.Array:
+    return onto + linear(x, [projection], onto.dtype, multiplier)
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
@@ -68,7 +72,7 @@ def attention(qkv: jax.Array, rope: jax.Array, heads: Heads) -> jax.Array:
         return turned.astype(qkv.dtype).astype(jnp.float32)
 
     k, v = (jnp.repeat(x, heads.group, axis=1) for x in (rotate(k), v))
-    scores = jnp.einsum("qhd,khd->hqk", rotate(q), k, precision="highest") * heads.dim**-0.5
+    scores = jnp.einsum("qhd,khd->hqk", rotate(q), k, precision="highest") * (heads.scale or heads.dim**-0.5)
     visible = jnp.tri(length, dtype=bool) & ~jnp.tri(length, k=-(heads.window or length), dtype=bool)
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     out = jnp.einsum("hqk,khd->qhd", weights, v, precision="highest")

@@ -11,6 +11,7 @@ from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, LazyTensors, StoredTensor,
 from jaxinfer.models._settings import count, flag
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import DRAFT_EMBEDDING, FC_BIAS, OFFSETS, EagleConfig
+from jaxinfer.models.families import GRANITES
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -142,6 +143,8 @@ def _read_decoder(settings: Mapping[str, Any], names: Collection[str] | None) ->
         own["layer_types"] = kinds[:1]
     if _is_llama_layer(settings, names):
         own["model_type"] = "llama"
+    elif layer.get("model_type") in GRANITES:
+        raise ValueError(f"model_type is {layer['model_type']!r}; use an EAGLE head with a Llama layer")
     return ModelConfig.from_hf({**layer, **own})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxinfer.models.config import EMBEDDING, HEAD, ModelConfig
+from jaxinfer.models.families import STORED_MODULES, stored_module
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -26,6 +27,13 @@ class StoredTensor:
         if shape == self.shape:
             return self
         return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
+
+    def share(self, index: int, count: int) -> "StoredTensor":
+        """One of `count` equal runs of its rows. A single value, such as a scale, serves them all."""
+        if count == 1 or math.prod(self.shape) == 1:
+            return self
+        start, end = (self.shape[0] * at // count for at in (index, index + 1))
+        return StoredTensor((end - start, *self.shape[1:]), self.dtype, lambda: self.read()[start:end])
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
@@ -47,23 +55,43 @@ class LazyTensors(Mapping[str, np.ndarray]):
         return len(self.stored)
 
 
+def under_llama_names(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Renames and splits the modules that the family stores in its own way."""
+    tensors = dict(stored)
+    for own, held in STORED_MODULES.get(config.model_type, {}).items():
+        for name in [name for name in stored if f".{own}." in name]:
+            shares = {name.replace(own, new): stored[name].share(i, len(held)) for i, new in enumerate(held)}
+            if twice := sorted(shares.keys() & stored.keys()):
+                raise ValueError(f"{name} holds {twice[0]}, which is there too; keep one of them")
+            del tensors[name]
+            tensors |= shares
+    return tensors
+
+
 def select_tensors(
     config: ModelConfig, stored: Mapping[str, StoredTensor], source: str, partial: bool = False
 ) -> LazyTensors:
     """The tensors of `config.tensor_shapes()`, checked and in those shapes. Unless `partial`, all of them."""
-    shapes, schemes = config.tensor_shapes(), config.schemes()
+    shapes, schemes, stored = config.tensor_shapes(), config.schemes(), under_llama_names(config, stored)
     names, faults = _match(config, {name: tensor.shape for name, tensor in stored.items()})
     if partial:
         del faults["missing"]
     for name, found in names.items():
         if stored[found].dtype not in (dtypes := _dtypes(name, schemes)):
             faults.setdefault(f"not {'/'.join(dtypes)}", []).append(f"{found} is {stored[found].dtype}")
-    refuse_faults(faults, source)
+    refuse_faults({kind: [_with_origin(config, x) for x in found] for kind, found in faults.items()}, source)
     tensors = LazyTensors({name: stored[found].reshaped(shapes[name]) for name, found in names.items()})
     spare = [name for name in _spare_zero_points(config, stored) if not _is_zero(stored[name])]
     refuse_faults({"not zero in a symmetric scheme": spare} | _value_faults(tensors), source)
     _check_tied_head(config, LazyTensors(stored), source)
     return tensors
+
+
+def _with_origin(config: ModelConfig, fault: str) -> str:
+    """A fault starts with a tensor's name, which the user may know by another."""
+    module = fault.partition(" ")[0].rpartition(".")[0]
+    origin = stored_module(config.model_type, module)
+    return fault if origin == module else f"{fault} [from {origin}]"
 
 
 def _check_tied_head(config: ModelConfig, tensors: Mapping[str, Any], source: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from jaxinfer.checkpoint import open_checkpoint
-from jaxinfer.checkpoint.tensors import StoredTensor, select_tensors
+from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, select_tensors, under_llama_names
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options.values import refusal
 
@@ -55,15 +55,16 @@ def _from_mapping(
     if not schemes:
         # In a model without scales, an 8-bit float is a number like any other.
         given = {name: x.astype(jnp.bfloat16) if _is_short_float(x) else x for name, x in given.items()}
-    elif not any(name.endswith(".weight_scale") for name in given) and any(
-        x.dtype.itemsize > 1 and {module := name.removesuffix(".weight"), f"model.{module}"} & schemes.keys()
-        for name, x in given.items()
-    ):
-        config = _before_quantizing(config, where)
     stored = {
         name: StoredTensor(x.shape, x.dtype.name, functools.partial(given.__getitem__, name))
         for name, x in given.items()
     }
+    if not any(name.endswith(".weight_scale") for name in given) and any(
+        x.dtype in FLOAT_DTYPES
+        and {module := name.removesuffix(".weight"), f"model.{module}"} & schemes.keys()
+        for name, x in under_llama_names(config, stored).items()
+    ):
+        config = _before_quantizing(config, where)
     return select_tensors(config, stored, where, partial)
 
 

@@ -6,7 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from jaxinfer.models._settings import count, flag, number
-from jaxinfer.models.families import layer_features, layer_windows, with_family_defaults
+from jaxinfer.models.families import (
+    layer_features,
+    layer_windows,
+    multipliers,
+    stored_module,
+    with_family_defaults,
+)
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme, SchemeRules
 from jaxinfer.models.rope import RopeConfig
 from jaxinfer.options.values import refusal
@@ -54,6 +60,10 @@ class ModelConfig:
     o_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    residual_multiplier: float = 1.0  # of what attention and the MLP add to the hidden state
+    logits_scaling: float = 1.0  # divides the logits
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":
@@ -94,11 +104,12 @@ class ModelConfig:
             tie_word_embeddings=tied,
             rope=rope,
             layers=tuple(
-                _read_layer(index, window, rules)
+                _read_layer(config["model_type"], index, window, rules)
                 for index, window in enumerate(layer_windows(config, num_layers))
             ),
             head_scheme=_read_head_scheme(rules, tied),
             **layer_features(config),
+            **multipliers(config),
         )
 
     def quantized(self, kind: str) -> "ModelConfig":
@@ -128,7 +139,7 @@ class ModelConfig:
 
     @lru_cache(8)  # noqa: B019
     def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Every stored tensor, by its Hugging Face name. Linear layers are [out, in]."""
+        """Every tensor, by its Hugging Face name or, if stored fused, Llama's. Linears are [out, in]."""
         embedding, layer = (self.vocab_size, self.hidden_size), self._layer_shapes()
         modules: dict[str, tuple[tuple[int, ...], bool]] = {"model.embed_tokens": (embedding, False)}
         for index in range(self.num_layers):
@@ -169,8 +180,11 @@ def linear_modules(layer_index: int, group: str) -> list[str]:
     return [f"model.layers.{layer_index}.{name}" for name in LINEAR_GROUPS[group]]
 
 
-def _read_layer(index: int, window: int | None, rules: SchemeRules) -> LayerConfig:
-    schemes = {group: rules.shared_scheme(linear_modules(index, group)) for group in LINEAR_GROUPS}
+def _read_layer(family: str, index: int, window: int | None, rules: SchemeRules) -> LayerConfig:
+    schemes = {
+        group: rules.shared_scheme([stored_module(family, name) for name in linear_modules(index, group)])
+        for group in LINEAR_GROUPS
+    }
     return LayerConfig(window, **schemes)
 
 

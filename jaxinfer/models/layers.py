@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme
 from pallas_kernels.backend import Backend, Projection
 from pallas_kernels.context import Context
-from pallas_kernels.quantize import Quantized, Quantizer, Rows
+from pallas_kernels.quantize import Quantized, Quantizer, Rows, multiplied
 
 TENSOR_AXIS = "tensor"
 VOCAB_MULTIPLE = 128  # the embedding and the head get zero rows up to this, so that tiles divide them
@@ -54,9 +54,10 @@ class Linear(nnx.Module):
         scheme: Scheme | None = None,
         bias: bool = False,
         multiple: int | None = None,
+        multiplier: float = 1.0,
     ) -> None:
-        """A shard's rows are padded to `multiple`."""
-        self.build, self.scheme, self.width = build, scheme, shape[0]
+        """A shard's rows are padded to `multiple`. The output, bias included, is scaled by `multiplier`."""
+        self.build, self.scheme, self.width, self.multiplier = build, scheme, shape[0], multiplier
         rows = padded(-(-shape[0] // build.shards), multiple or (SHARD_MULTIPLE if build.shards > 1 else 1))
         dtype = STORED_DTYPES[scheme.dtype] if scheme else build.dtype
         static, shifted = bool(scheme and scheme.static), bool(scheme and not scheme.symmetric)
@@ -91,15 +92,17 @@ class Linear(nnx.Module):
         """`hidden + self(x)`, as `Backend.add_linear` makes it."""
         if self.build.shards > 1:
             return jnp.where(live > 0, hidden + self(x, live), hidden)
-        return self.build.backend.add_linear(hidden, self.operand(x, live), self.projection, live)
+        x = self.operand(x, live)
+        return self.build.backend.add_linear(hidden, x, self.projection, live, self.multiplier)
 
 
 def side_by_side(
     linears: Sequence[Linear], x: Rows, live: jax.Array, out_dtype: DTypeLike | None = None
 ) -> jax.Array:
     """This shard's columns of several layers that share an input, from one kernel."""
-    build, projections = linears[0].build, [linear.projection for linear in linears]
-    return build.backend.linear(linears[0].operand(x, live), projections, live, out_dtype or build.dtype)
+    first, projections = linears[0], [linear.projection for linear in linears]
+    x, build = first.operand(x, live), first.build
+    return build.backend.linear(x, projections, live, out_dtype or build.dtype, first.multiplier)
 
 
 def _values(*params: nnx.Param | None) -> list[Any]:
@@ -109,10 +112,16 @@ def _values(*params: nnx.Param | None) -> list[Any]:
 class Vocabulary(Linear):
     """An embedding, a head, or both."""
 
-    def __init__(self, size: int, hidden_size: int, build: Build, scheme: Scheme | None = None) -> None:
-        super().__init__((size, hidden_size), build, scheme, multiple=VOCAB_MULTIPLE)
+    def __init__(
+        self, size: int, hidden_size: int, build: Build, scheme: Scheme | None = None, multiplier: float = 1.0
+    ) -> None:
+        super().__init__((size, hidden_size), build, scheme, multiple=VOCAB_MULTIPLE, multiplier=multiplier)
 
     def embed(self, token_ids: jax.Array) -> jax.Array:
+        return multiplied(self.look_up(token_ids), self.multiplier)
+
+    def look_up(self, token_ids: jax.Array) -> jax.Array:
+        """The tokens' rows as they are stored, which is what an EAGLE head is trained on."""
         backend, shards = self.build.backend, self.build.shards
         if shards == 1:
             return backend.embed(self.weight[...], token_ids)

@@ -1,4 +1,4 @@
-"""The one decoder layer that Llama, Mistral and Qwen share."""
+"""The one decoder layer that Llama, Mistral, Qwen and Granite share."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from pallas_kernels.quantize import Rows
 
 def attention_heads(config: ModelConfig, shards: int = 1, window: int | None = None) -> Heads:
     """One shard's."""
-    return Heads(config.num_heads // shards, config.num_kv_heads // shards, config.head_dim, window)
+    query, kv = config.num_heads // shards, config.num_kv_heads // shards
+    return Heads(query, kv, config.head_dim, window, config.attention_multiplier)
 
 
 class StepContext(NamedTuple):
@@ -42,7 +43,8 @@ class Attention(nnx.Module):
         self.q_norm, self.k_norm = (
             RMSNorm(config.head_dim, config.rms_norm_eps, build) if config.qk_norm else None for _ in "qk"
         )
-        self.o_proj = Linear((config.hidden_size, self.width), build, layer.o, config.o_bias)
+        shape = config.hidden_size, self.width
+        self.o_proj = Linear(shape, build, layer.o, config.o_bias, multiplier=config.residual_multiplier)
 
     def _by_head(self, linears: list[Linear], x: Rows, live: jax.Array) -> jax.Array:
         projected = side_by_side(linears, x, live)
@@ -69,7 +71,9 @@ class MLP(nnx.Module):
         shape = config.intermediate_size, config.hidden_size
         self.gate_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
         self.up_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
-        self.down_proj = Linear(shape[::-1], build, layer.down, config.mlp_bias)
+        self.down_proj = Linear(
+            shape[::-1], build, layer.down, config.mlp_bias, multiplier=config.residual_multiplier
+        )
 
     def add_to(self, hidden: jax.Array, x: Rows, live: jax.Array) -> jax.Array:
         gate, build = self.gate_proj, self.gate_proj.build

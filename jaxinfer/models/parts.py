@@ -45,8 +45,8 @@ class Part(Generic[M]):
 class ModelParts:
     def __init__(self, config: ModelConfig, build: Build) -> None:
         vocabulary, shards = partial(Vocabulary, config.vocab_size, config.hidden_size, build), build.shards
-        self.embedding = Part(vocabulary, shards)
-        self.head = Part(partial(vocabulary, config.head_scheme), shards)
+        self.embedding = Part(partial(vocabulary, multiplier=config.embedding_multiplier), shards)
+        self.head = Part(partial(vocabulary, config.head_scheme, 1 / config.logits_scaling), shards)
         self.norm = Part(partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build), shards)
         kinds, tied = config.layers, config.tie_word_embeddings
         self.layers = {kind: Part(partial(DecoderLayer, config, kind, build), shards) for kind in set(kinds)}

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxinfer.models._settings import count, flag, number
+from jaxinfer.models.families import has_rope
 
 logger = logging.getLogger("jaxinfer")
 
@@ -34,6 +35,8 @@ class RopeConfig:
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any], trained_length: int) -> "RopeConfig":
+        if not has_rope(config):
+            return cls("none")
         scaling, parameters = _flat(config, "rope_scaling"), _flat(config, "rope_parameters")
         rope, places = scaling or parameters, (scaling, parameters, config)
         for settings in places:
@@ -117,6 +120,8 @@ def rope_table(rope: RopeConfig, head_dim: int, length: int, dtype: DTypeLike) -
 
 
 def _frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
+    if rope.kind == "none":
+        return np.zeros(head_dim // 2)  # a turn by no angle changes no value
     # Python's power, because NumPy's varies with the CPU's vector instructions.
     plain = np.array([rope.theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     stretched = plain / rope.factor

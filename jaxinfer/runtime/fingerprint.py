@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxinfer.models.config import LayerConfig, ModelConfig
+from jaxinfer.models.families import MULTIPLIERS
 from jaxinfer.runtime.compile import environment
 
 NUMERICS_VERSION = 5  # raise it with any change to a rounding, a summation order, the noise or a text
@@ -44,7 +45,7 @@ def fingerprint_parts(
 def config_part(config: ModelConfig) -> dict[str, Any]:
     """Leaves out the features that a model does not use, so that adding one changes no old fingerprint."""
     part = dataclasses.asdict(config)
-    _drop_defaults(part, config, ("head_scheme", "qkv_bias", "o_bias", "mlp_bias", "qk_norm"))
+    _drop_defaults(part, config, ("head_scheme", "qkv_bias", "o_bias", "mlp_bias", "qk_norm", *MULTIPLIERS))
     _drop_defaults(part["rope"], config.rope, ("beta_fast", "beta_slow", "truncate", "attention_factor"))
     if set(config.layers) == {LayerConfig()}:
         del part["layers"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ class Hopper:
         live: jax.Array,
         out_dtype: DTypeLike,
         gated: bool,
-        onto: jax.Array | None = None,
+        **options: Any,
     ) -> jax.Array:
         if isinstance(x, Quantized):
             x = x._replace(values=self.pack(x.values))
@@ -72,16 +72,23 @@ class Hopper:
         problem = Problem(rows, widths, depth, gated, jnp.dtype(out_dtype).itemsize, values.dtype.name)
         tiles = tiles_for(problem, self.sms)
         return matmul(
-            x, projections, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype, onto=onto
+            x, projections, live, tiles=tiles, sms=self.sms, gated=gated, out_dtype=out_dtype, **options
         )
 
     def linear(
-        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: Rows,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        multiplier: float = 1.0,
     ) -> jax.Array:
-        return self._matmul(x, projections, live, out_dtype, gated=False)
+        return self._matmul(x, projections, live, out_dtype, gated=False, multiplier=multiplier)
 
-    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
-        return self._matmul(x, [projection], live, onto.dtype, gated=False, onto=onto)
+    def add_linear(
+        self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array, multiplier: float = 1.0
+    ) -> jax.Array:
+        return self._matmul(x, [projection], live, onto.dtype, gated=False, multiplier=multiplier, onto=onto)
 
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike

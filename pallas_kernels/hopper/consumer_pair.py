@@ -26,6 +26,7 @@ class ConsumerPair(NamedTuple):
     keys: Ring
     values: Ring
     turn: Ref  # a barrier for each consumer
+    log2_scale: float
 
     def _take_turn(self) -> None:
         plgpu.barrier_wait(self.turn.at[lax.axis_index("wg")])
@@ -85,7 +86,7 @@ class ConsumerPair(NamedTuple):
         if masking:
             at_edge, visible = masking
             scores = lax.cond(at_edge, lambda x: jnp.where(visible(), x, -jnp.inf), lambda x: x, scores)
-        weights, state = softmax.weigh(state, scores, queries.dtype)
+        weights, state = softmax.weigh(state, scores, self.log2_scale, queries.dtype)
         # Keeps the compiler from moving the softmax into our turn, where it would idle the tensor cores.
         weights, acc, total = lax.optimization_barrier((weights, state.acc, state.total))
         plgpu.barrier_wait(values.full.at[stage])

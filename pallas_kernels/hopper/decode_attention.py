@@ -38,7 +38,7 @@ def decode_attention(
     """
     rows, in_place = len(plan.parts), into is not None and heads.dim == ACC_WIDTH
     out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, ACC_WIDTH), q.dtype))
-    states = _attend_parts(q, cache, page_table, plan.work, sms, rows, out_ref, shared)
+    states = _attend_parts(q, cache, page_table, plan.work, heads.log2_scale, sms, rows, out_ref, shared)
     fold_parts(states, plan.parts, heads, out_ref, fewest=2)
     out = jax.freeze(out_ref)[:, :, : heads.dim]
     if into is None or in_place:
@@ -53,8 +53,8 @@ def attend_ranges(
     state, used = jnp.arange(len(ranges.row)), (ranges.first <= ranges.last).sum()
     work = jnp.stack([*ranges, state, jnp.broadcast_to(used, state.shape)], axis=1)
     longest_first = work[jnp.argsort(ranges.first - ranges.last)]
-    states = _attend_parts(q, cache, page_table, longest_first, sms, len(q))[:, :, : heads.group]
-    return unpacked(states.reshape(len(work), heads.query, -1), heads.dim)
+    states = _attend_parts(q, cache, page_table, longest_first, heads.log2_scale, sms, len(q))
+    return unpacked(states[:, :, : heads.group].reshape(len(work), heads.query, -1), heads.dim)
 
 
 def _attend_parts(
@@ -62,6 +62,7 @@ def _attend_parts(
     cache: jax.Array,
     page_table: jax.Array,
     work: jax.Array,
+    log2_scale: float,
     sms: int,
     rows: int,
     out_ref: Ref = None,
@@ -183,7 +184,7 @@ def _attend_parts(
                 def add_block() -> State:
                     # Waiting here also keeps ptxas from moving the softmax ahead of the next scores.
                     plgpu.barrier_wait(values.full.at[stage])
-                    weights, rescaled = softmax.weigh(state, without_padding(scores), q.dtype)
+                    weights, rescaled = softmax.weigh(state, without_padding(scores), log2_scale, q.dtype)
                     return softmax.add_values(rescaled, weights, values.smem.at[stage])
 
                 carry = score(block + 1, meanwhile=add_block)

@@ -38,11 +38,13 @@ def matmul(
     sms: int,
     gated: bool,
     out_dtype: DTypeLike,
+    multiplier: float = 1.0,
     onto: jax.Array | None = None,
 ) -> jax.Array:
     """`x` times the `[out, in]` weights side by side or, if `gated`, SwiGLU of its two products.
 
-    The copy engine adds the result to `onto`, in place and once for each element.
+    The result is multiplied before it is rounded. The copy engine adds it to `onto`, in place and once for
+    each element.
     """
     operands: Any = x if isinstance(x, Quantized) else (x, None, None)
     (rows, depth), dtype = operands[0].shape, operands[0].dtype
@@ -228,6 +230,8 @@ def matmul(
                     if gated:
                         up = finished(out_n + at, by_column[1][i])
                         result = result * up / (1 + jnp.exp2(result * -math.log2(math.e)))
+                    if multiplier != 1:
+                        result *= multiplier
                     staging = out_smem.at[wg, i % out_buffers]
                     plgpu.wait_smem_to_gmem(out_buffers - 1, wait_read_only=True)
                     staging[...] = result.astype(out_dtype)

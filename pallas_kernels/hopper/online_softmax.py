@@ -5,7 +5,6 @@ softmax from a fresh state, and segments are folded first to last. The running m
 log2 units, so every rescale is exact, whether or not a compiler fuses its multiply with the next add.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -41,12 +40,11 @@ def index(axis: int) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, (WGMMA_ROWS, BLOCK), axis, layout=WGMMA)
 
 
-def weigh(state: State, scores: jax.Array, dtype: Any) -> tuple[jax.Array, State]:
+def weigh(state: State, scores: jax.Array, log2_scale: float, dtype: Any) -> tuple[jax.Array, State]:
     """A block's weights, and the state rescaled to take them."""
-    scale = math.log2(math.e) / math.sqrt(state.acc.shape[1])
-    top = jnp.maximum(state.top, (scores.max(axis=1) * scale + ROUNDER) - ROUNDER)
+    top = jnp.maximum(state.top, (scores.max(axis=1) * log2_scale + ROUNDER) - ROUNDER)
     shrink = jnp.exp2(state.top - top)
-    weights = jnp.exp2(scores * scale - per_row(top, scores))
+    weights = jnp.exp2(scores * log2_scale - per_row(top, scores))
     total = state.total * shrink + weights.sum(axis=1)
     return weights.astype(dtype), State(state.acc * per_row(shrink, state.acc), top, total)
 

@@ -49,7 +49,7 @@ def prefill_attention(
     ) -> None:
         queries, keys, values, out_smem, turn = scratch
         sm, wg = lax.axis_index("sm"), lax.axis_index("wg")
-        pair = ConsumerPair(keys, values, turn)
+        pair = ConsumerPair(keys, values, turn, heads.log2_scale)
         let_next_start()
         await_inputs()
         own_items, item_at = deal(work_ref[0, 4] * packs, sm, sms)

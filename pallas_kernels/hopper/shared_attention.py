@@ -56,7 +56,7 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
         lanes_ref, items_ref, members_ref, sequences_ref, lowest_ref, latest_ref = work_refs
         gathered, arrived, queries, keys, values, turn = scratch
         lane, head, wg = lax.axis_index("lane"), lax.axis_index("head"), lax.axis_index("wg")
-        pair = ConsumerPair(keys, values, turn)
+        pair = ConsumerPair(keys, values, turn, heads.log2_scale)
         let_next_start()
         await_inputs()
         own_items = lanes_ref[lane], lanes_ref[lane + 1]

@@ -19,7 +19,15 @@ from pallas_kernels.backend import Heads, Projection, SharedRange, SharedWork, S
 from pallas_kernels.kv_cache import rotate_and_store
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
-from pallas_kernels.quantize import Quantized, Quantizer, Rows, scale_and_zero, static_scale, to_8_bits
+from pallas_kernels.quantize import (
+    Quantized,
+    Quantizer,
+    Rows,
+    multiplied,
+    scale_and_zero,
+    static_scale,
+    to_8_bits,
+)
 from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
 Plan = tuple[QueryTiles | None, QueryTiles | None]  # tiles of one token, and tiles of several
@@ -56,15 +64,23 @@ class Portable:
         return Quantized(values, scale, zero)
 
     def linear(
-        self, x: Rows, projections: Sequence[Projection], live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: Rows,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        multiplier: float = 1.0,
     ) -> jax.Array:
         def tile(x: Rows) -> jax.Array:
-            return jnp.concatenate([project(x, p).astype(out_dtype) for p in projections], axis=1)
+            products = [multiplied(project(x, p), multiplier).astype(out_dtype) for p in projections]
+            return jnp.concatenate(products, axis=1)
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
-    def add_linear(self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array) -> jax.Array:
-        return onto + self.linear(x, [projection], live, onto.dtype)
+    def add_linear(
+        self, onto: jax.Array, x: Rows, projection: Projection, live: jax.Array, multiplier: float = 1.0
+    ) -> jax.Array:
+        return onto + self.linear(x, [projection], live, onto.dtype, multiplier)
 
     def swiglu(
         self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
@@ -137,11 +153,11 @@ class Portable:
     ) -> jax.Array:
         out = jnp.zeros(q.shape, jnp.float32)
         singles, chunks = plan
+        run = partial(attend, q, cache, page_table, window=heads.window, log2_scale=heads.log2_scale)
         if singles is not None:
-            tiling = self._single_tiling(heads, len(singles.row))
-            out = attend(q, cache, page_table, singles, out, window=heads.window, **tiling)
+            out = run(singles, out, **self._single_tiling(heads, len(singles.row)))
         if chunks is not None:
-            out = attend(q, cache, page_table, chunks, out, window=heads.window, **self._chunk_tiling)
+            out = run(chunks, out, **self._chunk_tiling)
         return out.astype(q.dtype)
 
     def attend_ranges(
@@ -153,7 +169,8 @@ class Portable:
         tiles = QueryTiles(ranges.sequence[order], order, last, last, ranges.first[order], real.sum())
         out = jnp.zeros((len(order), heads.query, heads.dim + 2), jnp.float32)
         tiling, whole_state = self._single_tiling(heads, len(order)), partial(jnp.concatenate, axis=-1)
-        out = attend(q[ranges.row], cache, page_table, tiles, out, window=None, finish=whole_state, **tiling)
+        run = partial(attend, q[ranges.row], cache, page_table, window=None, log2_scale=heads.log2_scale)
+        out = run(tiles, out, finish=whole_state, **tiling)
         return State(*jnp.split(out, [heads.dim, heads.dim + 1], axis=-1))
 
     def normalise(self, state: State, heads: Heads, dtype: DTypeLike) -> jax.Array:

@@ -5,7 +5,6 @@ softmax, and segments are folded first to last. The running maximum is a whole n
 every rescale is exact, and a block that is wholly masked changes nothing.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -44,13 +43,14 @@ def attend(
     tokens: int,
     lanes: int,
     window: int | None,
+    log2_scale: float,
     finish: Callable[[State], jax.Array] = normalise,
 ) -> jax.Array:
     """Fill the rows of `out` that `tiles` cover, `lanes` tiles of `tokens` tokens at a time."""
     rows, heads, dim = q.shape
     _, _, kv_heads, page_size, _ = cache.shape
     group, piece_keys = heads // kv_heads, min(page_size, BLOCK)
-    scaled = q.astype(jnp.float32) * (math.log2(math.e) / math.sqrt(dim))
+    scaled = q.astype(jnp.float32) * log2_scale
     pieces = cache.reshape(-1, piece_keys, dim)
     column = jnp.zeros((lanes, kv_heads, tokens * group, 1), jnp.float32)
     fresh = State(jnp.zeros((lanes, kv_heads, tokens * group, dim), jnp.float32), column + EMPTY, column)

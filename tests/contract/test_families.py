@@ -1,4 +1,4 @@
-"""Qwen, Mistral and Llama's biases: against transformers, and against disturbances."""
+"""Qwen, Mistral, Granite and Llama's biases: against transformers, and against disturbances."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from jaxinfer.verify.traffic import Traffic
 from pallas_kernels.backend import SEGMENT
 from tests.contract.test_accuracy import check_bfloat16, check_float32
 from tests.support.helpers import FEW_BUCKETS, SIZES, random_ids, small_llm
-from tests.support.tiny import save_model
+from tests.support.tiny import GRANITE_3, GRANITE_4, save_model
 
 pytestmark = pytest.mark.gpu_families
 
@@ -45,6 +45,9 @@ FAMILIES = {
         "rope_parameters": YARN,
     },
     "mistral that sees one key": {"model_type": "mistral", "sliding_window": 1, "head_dim": 128},
+    "granite 4": GRANITE_4,
+    "granite 3 with biases": GRANITE_3 | {"attention_bias": True, "mlp_bias": True},
+    "granite 4 without rope": GRANITE_4 | {"position_embedding_type": None, "attention_bias": True},
 }
 PROMPT = random_ids(0, 800)
 WITHOUT_A_CROWD = [disturb for disturb in SCHEDULES if disturb is not _among_strangers]
@@ -72,7 +75,9 @@ def assert_invariant(subject, traffic=None):
     assert [row for row in rows if row.difference or not row.occurred] == []
 
 
-@pytest.mark.parametrize("family", families("qwen2", "qwen3", "mistral"))
+@pytest.mark.parametrize(
+    "family", families("qwen2", "qwen3", "mistral", "granite 4", "granite 3 with biases")
+)
 def test_float32_agrees_with_transformers(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     check_float32(small_llm(model, dtype="float32", **FEW_BUCKETS), model, PROMPT)
@@ -90,6 +95,8 @@ def check_real_widths(folder, shape, quantization, long_prompt, backend, **chang
     config = json.loads((SHAPES / shape / "config.json").read_text())
     # A tied head has the same shape, and keeps each model's weights near 2 GB.
     cut = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    if "layer_types" in config:
+        cut["layer_types"] = config["layer_types"][:2]
     (folder / "config.json").write_text(json.dumps(config | cut | changes))
     sizes = {"max_model_len": 5120, "block_size": 64, "num_gpu_blocks_override": 128}
     subject = Subject(str(folder), SIZES | sizes | {"load_format": "dummy", "quantization": quantization})
@@ -105,6 +112,8 @@ def check_real_widths(folder, shape, quantization, long_prompt, backend, **chang
     ("shape", "quantization"),
     [
         *((shape, None) for shape in ("llama-3.2-1b", "qwen2.5-7b", "qwen3-8b", "mistral-7b")),
+        *((shape, None) for shape in ("granite-4.0-350m", "granite-3.3-8b")),
+        pytest.param("granite-4.0-350m", "int8", marks=pytest.mark.exhaustive),
         pytest.param("llama-3.2-1b", "int8", marks=pytest.mark.exhaustive),
         pytest.param("qwen2.5-7b", "fp8", marks=pytest.mark.exhaustive),
     ],

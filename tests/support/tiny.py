@@ -17,6 +17,18 @@ SHAPE = {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-5,
 }
+# No multiplier is a power of two, which would commute with every rounding.
+GRANITE_3 = {"model_type": "granite", "embedding_multiplier": 11, "attention_multiplier": 0.17}
+GRANITE_3 |= {"residual_multiplier": 0.63, "logits_scaling": 1.7}
+GRANITE_4 = GRANITE_3 | {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "intermediate_size": 64,  # the width of the experts that it lacks
+    "shared_intermediate_size": 320,
+    "tie_word_embeddings": True,
+}
 BOS, EOS, END_OF_TURN = 256, 257, 258
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"

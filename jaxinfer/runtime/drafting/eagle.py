@@ -113,7 +113,7 @@ class Eagle(Drafter):
         embedding = head.embed_tokens or self._model.parts.embedding.bind(weights.embedding)
         rope = weights.rope[jnp.maximum(position - 1, 0)].view(self._build.dtype)
         context = StepContext(step.live, rope, self._build.context.own_slots(slots), {})
-        return head, embedding.embed(seats.tokens[step.seat, position]), context
+        return head, embedding.look_up(seats.tokens[step.seat, position]), context
 
     def _page_before(self, seats: Seats, seat: jax.Array, position: jax.Array) -> jax.Array:
         return seats.pages[seat, jnp.maximum(position - 1, 0) // self._page_size]
