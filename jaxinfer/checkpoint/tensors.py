@@ -33,7 +33,14 @@ class StoredTensor:
         if count == 1 or math.prod(self.shape) == 1:
             return self
         start, end = (self.shape[0] * at // count for at in (index, index + 1))
-        return StoredTensor((end - start, *self.shape[1:]), self.dtype, lambda: self.read()[start:end])
+
+        def read() -> Any:
+            whole = self.read()
+            if not isinstance(whole, np.ndarray):  # JAX refuses to slice along an explicitly sharded axis
+                whole = whole.to_device(whole.addressable_shards[0].device)
+            return whole[start:end]
+
+        return StoredTensor((end - start, *self.shape[1:]), self.dtype, read)
 
 
 class LazyTensors(Mapping[str, np.ndarray]):

@@ -36,11 +36,19 @@ IGNORING = pytest.param(
     id="qwen3, ignoring some",
     marks=pytest.mark.exhaustive,
 )
+FUSED = pytest.param(
+    FAMILIES["granite 4"]
+    | {"num_hidden_layers": 1, "layer_types": ["attention"], "tie_word_embeddings": False},
+    {"Linear": Scheme("int8"), "re:.*output_linear": Scheme("fp8", per_channel=False, static=True)},
+    ["lm_head"],
+    id="granite 4",
+    marks=pytest.mark.exhaustive,
+)
 # One engine that always runs, with every scheme and with biases, q/k norms and windows.
 EVERYTHING = pytest.param(FAMILIES["qwen3 with everything"], MIXED, ["lm_head"], id="qwen3, mixed")
 
 
-@pytest.mark.parametrize(("shape", "plan", "ignore"), [EVERY_SCHEME, IGNORING, *ONE_SCHEME])
+@pytest.mark.parametrize(("shape", "plan", "ignore"), [EVERY_SCHEME, IGNORING, FUSED, *ONE_SCHEME])
 @torch.no_grad()
 def test_agrees_with_compressed_tensors(tmp_path, shape, plan, ignore):
     """docs/quantization.md explains the two bounds."""

@@ -7,7 +7,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from jaxinfer.checkpoint.tensors import StoredTensor, under_llama_names
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families import MULTIPLIERS
 from jaxinfer.runtime.fingerprint import config_part
 
 MINIMAL = {
@@ -23,6 +25,9 @@ YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 500}
 MISTRAL = {"model_type": "mistral", "num_key_value_heads": 2}
 QWEN2 = {"model_type": "qwen2", "num_key_value_heads": 2}
 LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
+GRANITE = {"model_type": "granite"}
+HYBRID = {"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["attention"] * 2}
+HYBRID |= {"mamba_n_heads": 2}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,12 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
         QWEN2 | {"use_sliding_window": True, "max_window_layers": 1, "rope_scaling": YARN} | LAYER_TYPES,
         QWEN2 | {"model_type": "qwen3"},
         QWEN2 | {"model_type": "qwen3", "attention_bias": True, "use_sliding_window": True} | LAYER_TYPES,
+        GRANITE,
+        GRANITE | {"attention_bias": True, "mlp_bias": True, "sliding_window": 9, "logits_scaling": 8},
+        HYBRID,
+        HYBRID | {"position_embedding_type": "nope", "attention_bias": True, "mlp_bias": True},
+        HYBRID
+        | {"position_embedding_type": "rope", "shared_intermediate_size": 72, "residual_multiplier": 0.2},
     ],
 )
 def test_reads_a_config_as_transformers_does(changes):
@@ -103,15 +114,20 @@ def assert_reads_as_transformers(settings):
         theirs = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
-    assert ours.tensor_shapes() == {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    stored = {name: StoredTensor(tuple(x.shape), "float32", None) for name, x in model.named_parameters()}
+    assert ours.tensor_shapes() == {name: x.shape for name, x in under_llama_names(ours, stored).items()}
     attentions = [layer.self_attn for layer in model.model.layers]
     assert (ours.head_dim, ours.rms_norm_eps) == (attentions[0].head_dim, theirs.rms_norm_eps)
     # Mistral's layers take their window from the config as they run.
     everywhere = theirs.sliding_window if theirs.model_type == "mistral" else None
     windows = [getattr(attention, "sliding_window", everywhere) for attention in attentions]
     assert [layer.window for layer in ours.layers] == windows
-    assert ours.rope.kind == theirs.rope_parameters["rope_type"]
-    assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
+    assert (ours.attention_multiplier or ours.head_dim**-0.5) == attentions[0].scaling
+    if model.model.rotary_emb is None:
+        assert ours.rope.kind == "none"
+    else:
+        assert ours.rope.kind == theirs.rope_parameters["rope_type"]
+        assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
     # The new spelling with all defaults written out. Comparing text tells 8 from 8.0, as a fingerprint does.
     respelled = ModelConfig.from_hf(theirs.to_dict() | {"model_type": ours.model_type})
     assert repr(dataclasses.asdict(respelled)) == repr(dataclasses.asdict(ours))
@@ -149,6 +165,7 @@ def test_each_feature_changes_the_fingerprint():
     yarns = [{}, {"beta_fast": 16}, {"beta_slow": 2}, {"truncate": False}, {"attention_factor": 1.5}]
     changes = [{}, {"attention_bias": True}, {"mlp_bias": True}, MISTRAL, MISTRAL | {"sliding_window": 9}]
     changes += [{"rope_scaling": YARN | yarn} for yarn in yarns]
+    changes += [GRANITE, *(GRANITE | {key: 3} for key in MULTIPLIERS)]
     configs = [ModelConfig.from_hf(MINIMAL | change) for change in changes]
     configs += [configs[0].quantized("int8"), configs[0].quantized("fp8")]
     configs.append(dataclasses.replace(configs[-1], head_scheme=configs[-1].layers[0].o))
@@ -176,6 +193,12 @@ def test_linear_and_yarn_extend_the_length_limit(scaling, limit):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*GPT2LMHeadModel.*Llama"),
         ({"model_type": "qwen3_moe", "num_experts": 128}, "qwen3_moe.*MoE.*dense"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*MoE"),
+        ({"model_type": "granitemoe", "num_local_experts": 32}, "granitemoe.*MoE"),
+        ({"model_type": "granitemoehybrid"}, "num_local_experts is 8.*MoE"),
+        (HYBRID | {"layer_types": ["attention", "mamba"]}, "'mamba' layers.*all attention"),
+        (HYBRID | {"layer_types": None}, "layer_types.*Mamba"),
+        (HYBRID | {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi'"),
+        (GRANITE | {"logits_scaling": 0}, "logits_scaling"),
         ({"model_type": ["llama"]}, "model_type"),
         (QWEN2 | {"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
         (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),

@@ -26,6 +26,8 @@ QWEN2 = {"model_type": "qwen2", "rms_norm_eps": 1e-6, "rope_theta": 1e6, "use_sl
 QWEN2 |= {"sliding_window": 131072}
 QWEN3 = QWEN2 | {"model_type": "qwen3", "head_dim": 128, "sliding_window": None, "rope_scaling": None}
 WINDOWED = {"sliding_window": 4096, "rope_theta": 1e4}
+GRANITE = {"model_type": "granite", "rms_norm_eps": 1e-5, "rope_theta": 1e7, "embedding_multiplier": 12.0}
+GRANITE |= {"attention_multiplier": 0.0078125, "residual_multiplier": 0.22, "logits_scaling": 16.0}
 
 # Each ends with its size in billions of parameters.
 MODELS = {
@@ -43,6 +45,7 @@ MODELS = {
     "qwen3-8b": (QWEN3, (151936, 4096, 12288, 36, 32, 8, 40960, False), 8.2),
     "qwen3-14b": (QWEN3, (151936, 5120, 17408, 40, 40, 8, 40960, False), 14.8),
     "qwen3-32b": (QWEN3, (151936, 5120, 25600, 64, 64, 8, 40960, False), 32.8),
+    "granite-3.3-8b": (GRANITE, (49159, 4096, 12800, 40, 32, 8, 131072, True), 8.2),
 }
 
 
@@ -58,7 +61,8 @@ def test_reads_it_as_transformers_does(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama-3.2-1b", "llama-3.2-3b", "mistral-7b", "qwen2.5-7b", "qwen2.5-14b", "qwen3-8b"]
+    "name",
+    ["llama-3.2-1b", "llama-3.2-3b", "mistral-7b", "qwen2.5-7b", "qwen2.5-14b", "qwen3-8b", "granite-3.3-8b"],
 )
 def test_the_shapes_for_dummy_runs_are_the_real_ones(name):
     folder = Path(__file__).parents[2] / "scripts" / "shapes" / name

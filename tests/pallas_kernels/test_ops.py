@@ -167,18 +167,17 @@ def test_rms_norm(setting, width):
     check_rows(lambda live, x, w: backend.rms_norm(x, w, 1e-5, live), expected, TOLERANCE[dtype], x, weight)
 
 
-@pytest.mark.parametrize("rows", [8, SKIP_PADDING_FROM])
-def test_add_linear_adds_the_rounded_projection(setting, rows):
+@pytest.mark.parametrize(("rows", "multiplier"), [(8, 1), (SKIP_PADDING_FROM, 1), (SKIP_PADDING_FROM, 0.263)])
+def test_add_linear_adds_the_rounded_projection(setting, rows, multiplier):
     backend, dtype = setting
     x, onto = normal(0, 2, rows, 576, dtype=dtype)
     layer = projection(1, 576, 576, dtype, bias=True)
     ready = packed(backend, layer)
-    add = jit(lambda onto, x, live: backend.add_linear(onto, x, ready, live))
-    alone = jit(lambda x: backend.linear(x, [ready], jnp.int32(rows), dtype))(x)
+    add = jit(lambda onto, x, live: backend.add_linear(onto, x, ready, live, multiplier))
+    alone = jit(lambda x: backend.linear(x, [ready], jnp.int32(rows), dtype, multiplier))(x)
     assert same_bits(add(onto, x, np.int32(rows)), onto + np.asarray(alone))
-    assert (
-        relative_error(add(onto, x, np.int32(rows)), reference.add_linear(onto, x, layer)) < TOLERANCE[dtype]
-    )
+    expected = reference.add_linear(onto, x, layer, multiplier)
+    assert relative_error(add(onto, x, np.int32(rows)), expected) < TOLERANCE[dtype]
     assert rows < SKIP_PADDING_FROM or same_bits(add(onto, x, np.int32(0)), onto)
 
 
@@ -188,6 +187,7 @@ def projections(heads, lengths, dtype):
 
 
 HEADS = [Heads(9, 3, 64), Heads(8, 2, 128), Heads(2, 2, 128), Heads(14, 1, 64), Heads(6, 2, 128, window=600)]
+HEADS += [Heads(16, 4, 64, scale=0.07)]
 
 
 def attention_cases():

@@ -136,12 +136,13 @@ def final_states(heads, sms, q, cache, table, spans, numbers):
         placed = place_shared(numbers, spans, SharedSizes(rows, heads, length, sms))
         shared, resume = attend_shared(q, cache, table, placed), placed.plan.resume
     work = plan_decode(spans, rows, length, heads, sms, spare=0, resume=resume).work
-    states = _attend_parts(q, cache, table, work.at[:, 4].set(work[:, 0]), sms, rows, None, shared)
+    work = work.at[:, 4].set(work[:, 0])
+    states = _attend_parts(q, cache, table, work, heads.log2_scale, sms, rows, None, shared)
     return unpacked(states[:, :, : heads.group], heads.dim)
 
 
 HEADS = [Heads(32, 8, 128), Heads(14, 2, 128, window=700), Heads(2, 2, 64), Heads(12, 1, 64, window=37)]
-HEADS += [Heads(16, 1, 128), Heads(40, 1, 128)]
+HEADS += [Heads(16, 4, 64, scale=0.07), Heads(16, 1, 128), Heads(40, 1, 128)]
 
 
 @pytest.mark.hopper
