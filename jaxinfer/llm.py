@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from jaxinfer.engine.stats import Stats
 from jaxinfer.inputs import PromptType, parse_prompts
+from jaxinfer.instance.calls import Params, Prompts, for_each, params_for_each, scoring_jobs
 from jaxinfer.instance.instance import Instance
 from jaxinfer.instance.jobs import Job
 from jaxinfer.instance.salts import parse_salted_prompts
@@ -20,9 +21,8 @@ from jaxinfer.options.values import as_bool, as_int, is_collection, refusal
 from jaxinfer.outputs import RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.system.progress import waiting
+from jaxinfer.training import Policy
 
-Prompts = PromptType | Sequence[PromptType]
-Params = SamplingParams | Sequence[SamplingParams] | None
 Weights = str | os.PathLike | Mapping[Any, Any] | Iterable[tuple[str, Any]]
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -72,7 +72,7 @@ class LLM:
             raise ValueError("Give either prompts or prompt_token_ids, and not both.")
         given = prompt_token_ids if prompts is None else prompts
         parsed, salts = parse_salted_prompts(given)
-        jobs = _for_each(self._intake.generation, parsed, self._params(sampling_params, len(parsed)), salts)
+        jobs = for_each(self._intake.generation, parsed, self._params(sampling_params, len(parsed)), salts)
         _warn_of_repeated_seeds(jobs)
         return self._run(jobs, use_tqdm)
 
@@ -106,7 +106,7 @@ class LLM:
             )
             return self._intake.generation(prompt, params, add_special_tokens=False)
 
-        jobs = _for_each(job, conversations, self._params(sampling_params, len(conversations)))
+        jobs = for_each(job, conversations, self._params(sampling_params, len(conversations)))
         _warn_of_repeated_seeds(jobs)
         return self._run(jobs, use_tqdm)
 
@@ -122,15 +122,11 @@ class LLM:
 
         A single prompt is paired with every continuation.
         """
-        starts, ends = parse_prompts(prompts), parse_prompts(continuations)
-        if len(starts) == 1 and ends:
-            starts *= len(ends)
-        if len(starts) != len(ends):
-            raise ValueError(
-                f"Got {len(starts)} prompts and {len(ends)} continuations. Give one of each a pair."
-            )
-        jobs = _for_each(self._intake.scoring, starts, ends, self._params(sampling_params, len(ends)))
-        return self._run(jobs, use_tqdm)
+        return self._run(scoring_jobs(self._instance, prompts, continuations, sampling_params), use_tqdm)
+
+    def policy(self) -> Policy:
+        """The model as a differentiable function of its weights, which gives the bits of `score`."""
+        return Policy(self._instance)
 
     def export_kv(self, prompt: PromptType) -> KVBundle:
         """The KV of every position of one prompt, computed unless it is cached."""
@@ -190,15 +186,7 @@ class LLM:
         return self._model.default_sampling_params()
 
     def _params(self, given: Params, count: int) -> Sequence[SamplingParams]:
-        if given is None or isinstance(given, SamplingParams):
-            return [given or self.get_default_sampling_params()] * count
-        if not isinstance(given, Sequence) or not all(isinstance(item, SamplingParams) for item in given):
-            raise refusal("sampling_params", "a SamplingParams or a list of them", given)
-        if len(given) != count:
-            raise ValueError(
-                f"Got {count} prompts and {len(given)} sampling_params. Give one, or one for each."
-            )
-        return given
+        return params_for_each(self._instance, given, count)
 
     def _run(self, jobs: Sequence[Job], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
         stream = BlockingStream(jobs)
@@ -220,16 +208,6 @@ class LLM:
 def instance_of(llm: LLM) -> Instance:
     """For the commands that are built on an `LLM`. It is not public."""
     return llm._instance
-
-
-def _for_each(make: Callable[..., Job], *columns: Sequence[Any]) -> list[Job]:
-    jobs: list[Job] = []
-    try:
-        for row in zip(*columns, strict=True):
-            jobs.append(make(*row))
-    except ValueError as error:
-        raise ValueError(f"Request {len(jobs)}: {error}" if len(columns[0]) > 1 else str(error)) from None
-    return jobs
 
 
 def _warn_of_repeated_seeds(jobs: Sequence[Job]) -> None:

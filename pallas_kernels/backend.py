@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from pallas_kernels.page_tree import Attended, PageTree
 from pallas_kernels.quantize import Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
@@ -96,6 +97,8 @@ class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
     shared_block: ClassVar[int]  # rows can share reads of whole blocks of this many keys, unless it is 0
+    tree_page: ClassVar[int]  # the rows in a page of a `PageTree`
+    opaque: ClassVar[bool]  # whether XLA cannot see into the ops, so that its options cannot move their bits
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         """Whether layers with such an MLP should be compiled with `early_start`. It changes no bit."""
@@ -163,6 +166,9 @@ class Backend(Protocol):
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, plan: Any, heads: Heads
     ) -> jax.Array:
         """Causal attention, as `[rows, heads, dim]`. The rows' own keys are in the cache already."""
+
+    def attention_gradients(self, attended: Attended, tree: PageTree, heads: Heads) -> tuple[jax.Array, ...]:
+        """Those of Q, K and V, for an even number of pages with no padding. Their bits follow the packing."""
 
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads

@@ -15,6 +15,7 @@ ORDER = [
     "batch serve eval",
     "async_llm",
     "llm",
+    "training",
     "instance",
     "runtime",
     "engine",

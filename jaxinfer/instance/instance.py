@@ -150,6 +150,12 @@ class Instance:
             del swap  # with an error, it would form a cycle that holds the model
 
     @on_worker
+    def read_weights(self) -> dict[str, Any]:
+        self._check_whole()
+        with refusing_when_full("A float32 copy of the model"):
+            return self.runner.weights.in_float32()
+
+    @on_worker
     def reset_prefix_cache(self) -> None:
         self.loop.engine.scheduler.pool.forget()
 
@@ -215,6 +221,9 @@ class Instance:
     def _check_ready(self) -> None:
         if self.is_sleeping():
             raise ValueError("This LLM is asleep. Call wake_up() first.")
+        self._check_whole()
+
+    def _check_whole(self) -> None:
         if missing := self.runner.weights.missing:
             raise ValueError(
                 f"An update_weights failed half way. Give every tensor again: {len(missing)} are left, "

@@ -6,7 +6,7 @@ does Ctrl-C, so a step is never torn. Calls from several threads simply queue.
 
 import atexit
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import jax
@@ -20,13 +20,22 @@ atexit.register(finish_all)  # again, so that it runs before JAX drops its backe
 _pinned = ExitStack()  # never closed, so each setting lasts as long as its thread
 
 
-def _pin_settings() -> None:
-    """Override, for this thread alone, what the host program set for all threads."""
-    for setting in (
+@contextmanager
+def tracing_settings() -> Iterator[None]:
+    """JAX's defaults for what decides the types and the arithmetic of a traced function."""
+    with (
         jax.enable_x64(False),
         jax.default_matmul_precision(None),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def _pin_settings() -> None:
+    """Override, for this thread alone, what the host program set for all threads."""
+    for setting in (
+        tracing_settings(),
         jax.threefry_partitionable(True),
         jax.disable_jit(False),
         jax.debug_nans(False),

@@ -57,9 +57,13 @@ class Seats(NamedTuple):
     options: jax.Array
 
 
+def options_width(vocab_size: int) -> int:
+    return Option.ALLOWED + -(-vocab_size // 32)
+
+
 def table_widths(layout: Layout, vocab_size: int) -> tuple[int, ...]:
     length = layout.table_length
-    return 2, length, length // layout.limits.page_size, Option.ALLOWED + -(-vocab_size // 32)
+    return 2, length, length // layout.limits.page_size, options_width(vocab_size)
 
 
 def write_cells(seats: Seats, cells: jax.Array) -> Seats:
@@ -83,7 +87,9 @@ def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarra
         request, progress = span.request, span.request.progress
         assert progress.seat is not None
         values = {0: [span.position, progress.imported], tokens: request.token_ids, pages: progress.pages}
-        values |= {options + column: numbers for column, numbers in _options(request, vocab_size).items()}
+        values |= {
+            options + column: numbers for column, numbers in option_columns(request, vocab_size).items()
+        }
         for start, numbers in values.items():
             cells = np.empty((3, len(numbers)), np.int32)
             cells[0], cells[1], cells[2] = progress.seat, np.arange(start, start + len(numbers)), numbers
@@ -91,7 +97,7 @@ def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarra
     return np.concatenate(writes, axis=1)
 
 
-def _options(request: Request, vocab_size: int) -> dict[int, np.ndarray]:
+def option_columns(request: Request, vocab_size: int) -> dict[int, np.ndarray]:
     asked, params = request.asked, request.asked.params
     bias = params.logit_bias or {}
     early_banned = sorted(asked.early_banned_ids) if params.min_tokens else []

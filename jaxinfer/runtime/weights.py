@@ -72,6 +72,11 @@ def _place(
     return {name: fitted(tensor) for name, tensor in tensors.items()}, checksums
 
 
+def _widened(held: jax.Array, *, rows: int, shards: int) -> jax.Array:
+    whole = lax.all_gather(held, TENSOR_AXIS, tiled=True) if shards > 1 else held
+    return jnp.array(whole[:rows], jnp.float32)
+
+
 def _dummy(seed: jax.Array, shape: Shape, dtype: np.dtype, is_bias: bool) -> jax.Array:
     noise = jax.random.normal(jax.random.wrap_key_data(seed, impl="threefry2x32"), shape, jnp.float32)
     return (noise * shape[1] ** -0.5 if len(shape) == 2 else (not is_bias) + noise / 8).astype(dtype)
@@ -199,8 +204,24 @@ class Weights:
             self._parked[name] = array.shape, array.sharding, shards
             del self.arrays[name]
 
+    def in_float32(self) -> dict[str, jax.Array]:
+        """Copies of the stored tensors, whole and on one device, also of those that are parked."""
+        copies = {}
+        for name, (rows, *_) in self._shapes.items():
+            array = self.arrays[name] if name in self.arrays else self._unparked(name)
+            shards = self._types[name].shards
+            widen = partial(_widened, rows=rows, shards=shards)
+            copies[name] = self._programs.run(
+                ("widen", array.shape, rows, shards), widen, array
+            ).addressable_data(0)
+        return copies
+
+    def _unparked(self, name: str) -> jax.Array:
+        shape, sharding, shards = self._parked[name]
+        pieces = [jax.device_put(piece, device) for device, piece in shards.items()]
+        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+
     def restore(self) -> None:
-        for name, (shape, sharding, shards) in list(self._parked.items()):
-            pieces = [jax.device_put(piece, device) for device, piece in shards.items()]
-            self.arrays[name] = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+        for name in list(self._parked):
+            self.arrays[name] = self._unparked(name)
             del self._parked[name]

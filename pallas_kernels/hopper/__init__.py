@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projection, SharedRange, State
+from pallas_kernels.hopper.attention_gradients import PAGE, attention_gradients
 from pallas_kernels.hopper.common import ROW_GROUP
 from pallas_kernels.hopper.decode_attention import attend_ranges, decode_attention
 from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
@@ -36,12 +37,15 @@ class Hopper:
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
     shared_block: ClassVar[int] = BLOCK
+    tree_page: ClassVar[int] = PAGE
+    opaque: ClassVar[bool] = True
 
     # These ops need no tuning, so the kernels' own functions serve.
     quantize = staticmethod(quantize)
     rms_norm = staticmethod(rms_norm)
     rotate_and_store = staticmethod(rotate_and_store)
     normalise = staticmethod(normalise)
+    attention_gradients = staticmethod(attention_gradients)
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         (width, depth), dtype = down_weight.shape, down_weight.dtype

@@ -17,7 +17,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projection, SharedRange, SharedWork, State
 from pallas_kernels.kv_cache import rotate_and_store
+from pallas_kernels.page_tree import Attended, PageTree
 from pallas_kernels.portable.attention import attend, normalise
+from pallas_kernels.portable.attention_gradients import attention_gradients
 from pallas_kernels.portable.dense import by_row_tile, project, row_sum
 from pallas_kernels.quantize import (
     Quantized,
@@ -40,6 +42,8 @@ class Portable:
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
     shared_block: ClassVar[int] = 0
+    tree_page: ClassVar[int] = 16
+    opaque: ClassVar[bool] = False
 
     rotate_and_store = staticmethod(rotate_and_store)
 
@@ -159,6 +163,9 @@ class Portable:
         if chunks is not None:
             out = run(chunks, out, **self._chunk_tiling)
         return out.astype(q.dtype)
+
+    def attention_gradients(self, attended: Attended, tree: PageTree, heads: Heads) -> tuple[jax.Array, ...]:
+        return attention_gradients(attended, tree, heads, most_rows=64 if self.on_cpu else 512)
 
     def attend_ranges(
         self, q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads

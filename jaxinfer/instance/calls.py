@@ -1,0 +1,43 @@
+"""From the arguments of a call that takes many prompts to one job for each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxinfer.inputs import PromptType, parse_prompts
+from jaxinfer.instance.instance import Instance
+from jaxinfer.instance.jobs import Job
+from jaxinfer.options.values import refusal
+from jaxinfer.sampling_params import SamplingParams
+
+Prompts = PromptType | Sequence[PromptType]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def params_for_each(instance: Instance, given: Params, count: int) -> Sequence[SamplingParams]:
+    if given is None or isinstance(given, SamplingParams):
+        return [given or instance.description.default_sampling_params()] * count
+    if not isinstance(given, Sequence) or not all(isinstance(item, SamplingParams) for item in given):
+        raise refusal("sampling_params", "a SamplingParams or a list of them", given)
+    if len(given) != count:
+        raise ValueError(f"Got {count} prompts and {len(given)} sampling_params. Give one, or one for each.")
+    return given
+
+
+def for_each(make: Callable[..., Job], *columns: Sequence[Any]) -> list[Job]:
+    jobs: list[Job] = []
+    try:
+        for row in zip(*columns, strict=True):
+            jobs.append(make(*row))
+    except ValueError as error:
+        raise ValueError(f"Request {len(jobs)}: {error}" if len(columns[0]) > 1 else str(error)) from None
+    return jobs
+
+
+def scoring_jobs(instance: Instance, prompts: Prompts, continuations: Prompts, params: Params) -> list[Job]:
+    """A single prompt is paired with every continuation."""
+    starts, ends = parse_prompts(prompts), parse_prompts(continuations)
+    if len(starts) == 1 and ends:
+        starts *= len(ends)
+    if len(starts) != len(ends):
+        raise ValueError(f"Got {len(starts)} prompts and {len(ends)} continuations. Give one of each a pair.")
+    return for_each(instance.intake.scoring, starts, ends, params_for_each(instance, params, len(ends)))

@@ -1,0 +1,6 @@
+"""The engine's model as a differentiable function, for a trainer that must see the rollouts' bits."""
+
+from jaxinfer.training.batch import Batch
+from jaxinfer.training.policy import Policy
+
+__all__ = ["Batch", "Policy"]

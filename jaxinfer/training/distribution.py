@@ -1,0 +1,49 @@
+"""From a model's logits to the logprobs that the engine reports, and the entropy, with their gradients."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer.engine.engine import NOT_FINITE
+from jaxinfer.runtime.sampling import logits as filters
+from jaxinfer.runtime.sampling.logprobs import report
+from jaxinfer.runtime.sampling.sampler import Stage
+from jaxinfer.runtime.step_rows import Targets
+from jaxinfer.training.backward import with_gradient_of
+from jaxinfer.training.batch import Scored, Tables
+
+
+def processed(logits: jax.Array, tables: Tables, scored: Scored, stages: Stage, wide: bool) -> jax.Array:
+    """The engine's own stages. They choose what to keep by comparisons, so no gradient goes through that."""
+    functions: dict[Stage, Any] = {
+        Stage.CONSTRAIN: filters.constrain,
+        Stage.PENALISE: lambda *args: filters.penalise(*args, history=tables.tokens.shape[1]),
+        Stage.MIN_P: filters.keep_min_p,
+        Stage.TOP_K: partial(filters.keep_top_k, wide=wide),
+        Stage.TOP_P: partial(filters.keep_top_p, wide=wide),
+        Stage.TEMPER: filters.temper,
+    }
+    for stage in stages:  # in the engine, each is a program of its own
+        logits = functions[stage](lax.optimization_barrier(logits), *tables, scored.targets)
+    return lax.optimization_barrier(logits)
+
+
+def logprobs(logits: jax.Array, token: jax.Array, normalise: bool) -> jax.Array:
+    def exact(logits: jax.Array, token: jax.Array) -> jax.Array:
+        targets = Targets(jnp.arange(len(token)), jnp.zeros_like(token))
+        found = report(logits, token[:, None], targets, top=1, normalise=normalise)
+        return jnp.where(found.rank == NOT_FINITE, jnp.nan, found.value)
+
+    def plain(logits: jax.Array, token: jax.Array) -> jax.Array:
+        value = jnp.where(jnp.arange(logits.shape[1]) == token[:, None], logits, 0).sum(1)
+        return jnp.where(value == -jnp.inf, 0, value - jax.nn.logsumexp(logits, 1) if normalise else value)
+
+    return with_gradient_of(plain, exact)(logits, token)
+
+
+def entropy(logits: jax.Array) -> jax.Array:
+    kept = jnp.where(logits == -jnp.inf, 0, jax.nn.log_softmax(logits))
+    return -(jnp.exp(kept) * kept).sum(1)

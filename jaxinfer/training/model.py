@@ -1,0 +1,110 @@
+"""The engine's modules, run over one device's part of a batch."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxinfer.models.config import LayerConfig, ModelConfig
+from jaxinfer.models.layers import Build
+from jaxinfer.models.llama import StepContext
+from jaxinfer.models.parts import ModelParts
+from jaxinfer.runtime.sampling.sampler import Stage
+from jaxinfer.training import distribution
+from jaxinfer.training.backward import by_chunks, with_gradient_of
+from jaxinfer.training.batch import Batch
+from pallas_kernels.backend import Backend
+from pallas_kernels.differentiable import Differentiable, TreeContext, take_rows
+
+Weights = Mapping[str, jax.Array]
+LOGIT_ROWS = {"cpu": 128, "gpu": 1024}  # how many rows of logits exist at a time
+
+
+def _embed(parts: ModelParts, weights: Any, tokens: jax.Array) -> jax.Array:
+    return parts.embedding.bind(weights).embed(tokens)
+
+
+def _layer(kind: LayerConfig, parts: ModelParts, variables: Any, step: StepContext) -> jax.Array:
+    weights, hidden = variables
+    layer: Any = parts.layers[kind].bind(weights)
+    attended, _ = layer.attend(hidden, None, None, step)
+    return layer.complete(hidden, attended, step.live)
+
+
+def _logits(parts: ModelParts, variables: Any, live: jax.Array) -> jax.Array:
+    (norm, head), hidden = variables
+    return parts.head.bind(head).logits(lax.optimization_barrier(parts.norm.bind(norm)(hidden, live)), live)
+
+
+class PackedModel:
+    def __init__(
+        self, config: ModelConfig, dtype: np.dtype, backend: Backend, normalise: bool, platform: str
+    ) -> None:
+        self._config, self._dtype, self._normalise, self._platform = config, dtype, normalise, platform
+        contexts: list[Any] = [TreeContext(ops, backend) for ops in (backend, Differentiable())]
+        self._parts, self._plain = (ModelParts(config, Build(dtype, context)) for context in contexts)
+
+    def held(self, weights: Weights) -> Weights:
+        """Cast and padded, as `update_weights` does it."""
+
+        def fitted(weight: jax.Array, rows: int) -> jax.Array:
+            padding = [(0, rows - len(weight))] + [(0, 0)] * (weight.ndim - 1)
+            return jnp.pad(jnp.asarray(weight).astype(self._dtype), padding)
+
+        return {name: fitted(weights[name], x.shape[0]) for name, x in self._parts.weight_types().items()}
+
+    def score(self, held: Weights, batch: Batch, with_entropy: bool) -> jax.Array:
+        """`[rows, 1]` of logprobs, or `[rows, 2]` with the entropy."""
+        # A batch that the caller closes over would be a constant, which XLA computes with in other ways.
+        batch = lax.optimization_barrier(batch)
+        parts, rows = self._parts, len(batch.mask)
+        hidden = take_rows(self._hidden(held, batch), batch.scored.source)
+        size = min(rows, LOGIT_ROWS[self._platform])
+        hidden, scored = jax.tree.map(
+            lambda x: jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1), "edge"),
+            (hidden, batch.scored),
+        )
+        head = by_chunks(partial(self._head, batch.stages, with_entropy), size, 1 + with_entropy)
+        weights = _select(held, parts.norm_types), _select(held, parts.head_types)
+        tables = batch.tables, jnp.minimum(_all_rows(batch), size)
+        values = head((weights, hidden), (tables, scored, batch.mask.sum()))
+        return jnp.where(batch.mask[:, None], values[:rows], 0)
+
+    def _differentiable(self, function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return with_gradient_of(partial(function, self._plain), partial(function, self._parts))
+
+    def _hidden(self, held: Weights, batch: Batch) -> jax.Array:
+        tokens, rope, tree = batch.inputs
+        hidden = self._differentiable(_embed)(_select(held, self._parts.embedding_types), tokens)
+        layers = zip(self._config.layers, self._parts.layer_types, strict=True)
+        # A run of layers of one kind is one loop, so it compiles as one layer does.
+        for kind, run in itertools.groupby(layers, lambda layer: layer[0]):
+            step = StepContext(_all_rows(batch), rope, None, {kind.window or 0: tree})  # type: ignore[arg-type]
+            stacked = jax.tree.map(lambda *x: jnp.stack(x), *(_select(held, names) for _, names in run))
+            hidden, _ = lax.scan(partial(self._next_layer, kind, step), hidden, stacked)
+        return hidden
+
+    def _next_layer(self, kind: LayerConfig, step: StepContext, hidden: jax.Array, weights: Any) -> Any:
+        return self._differentiable(partial(_layer, kind))((weights, hidden), step), None
+
+    def _head(self, stages: Stage, with_entropy: bool, variables: Any, constants: Any) -> jax.Array:
+        (tables, live), scored = constants
+        logits = self._differentiable(_logits)(variables, live)
+        logits = distribution.processed(logits, tables, scored, stages, wide=self._platform != "cpu")
+        values = [distribution.logprobs(logits, scored.token, self._normalise)]
+        return jnp.stack([*values, distribution.entropy(logits)] if with_entropy else values, axis=1)
+
+
+def _select(held: Weights, names: Iterable[str]) -> list[jax.Array]:
+    return [held[name] for name in names]
+
+
+def _all_rows(batch: Batch) -> jax.Array:
+    """Their number, as data: the portable backend counts on XLA's not knowing how many tiles there are."""
+    end = batch.inputs.tree.end
+    return end[-1] * (len(batch.mask) // len(end))

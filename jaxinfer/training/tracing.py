@@ -1,0 +1,70 @@
+"""What the policy does about the caller's program: its mesh, and the options that it is compiled with."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jaxinfer.training.batch import Batch
+
+
+def is_staged() -> bool:
+    """Whether the caller is building a program, as under `jit` or `scan`, and not running ops one by one."""
+    return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
+
+
+def free_axes(mesh: Any) -> dict[str, int]:
+    """Those that the caller has not already split with `shard_map`."""
+    return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+
+
+def on_each_part(function: Callable[[Any, Batch], jax.Array], weights: Any, batch: Batch) -> jax.Array:
+    """Each device gets whole weights and whole parts. Left to itself, XLA would split sums among devices."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((weights, batch))]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+    axes = free_axes(mesh)
+    devices = math.prod(axes.values())
+    if devices == 1:
+        return _in_turn(function, weights, batch)
+    dealt = tuple(axes) if batch.shards % devices == 0 else ()  # or else all devices do all the work
+    own = replace(batch, shards=batch.shards // devices if dealt else batch.shards)
+    if mesh.explicit_axes:  # then the arrays' types must say what `shard_map` is told
+        typed = P(tuple(axis for axis in dealt if axis in mesh.explicit_axes))
+        weights, own = (
+            jax.sharding.reshard(x, jax.NamedSharding(mesh, spec))
+            for x, spec in [(weights, P()), (own, typed)]
+        )
+    specs: dict[str, Any] = {"in_specs": (P(), P(dealt)), "out_specs": P(dealt), "axis_names": set(axes)}
+    return jax.shard_map(partial(_in_turn, function), mesh=mesh, check_vma=False, **specs)(weights, own)
+
+
+def _in_turn(function: Callable[[Any, Batch], jax.Array], weights: Any, batch: Batch) -> jax.Array:
+    if batch.shards == 1:
+        return function(weights, batch)
+    parts = jax.tree.map(lambda x: x.reshape(batch.shards, -1, *x.shape[1:]), batch)
+    return jnp.concatenate(lax.map(partial(function, weights), parts))
+
+
+def _refuse_options() -> NoReturn:
+    raise ValueError(
+        "The policy was compiled without its compiler options, so its logprobs would not be the engine's. "
+        "Make the outermost jit policy.jit, or jax.jit(..., compiler_options=policy.compiler_options)."
+    )
+
+
+def checking_options(batch: Batch, weight: jax.Array) -> Batch:
+    """The batch, unless the program turns out to skip roundings, which JAX's default options allow.
+
+    A function cannot see its options while it is traced, so this is found out when it runs.
+    """
+    unknown = lax.stop_gradient(weight).max().astype(jnp.float32)  # XLA would round a constant in any case
+    inexact = (unknown.view(jnp.int32) | 1).view(jnp.float32)
+    rounds = inexact.astype(jnp.bfloat16).astype(jnp.float32).view(jnp.int32) & 1 == 0
+    refuse = partial(jax.pure_callback, _refuse_options, jax.ShapeDtypeStruct((), bool))
+    return replace(batch, mask=batch.mask & lax.cond(rounds, lambda: True, refuse))

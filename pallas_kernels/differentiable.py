@@ -1,0 +1,126 @@
+"""The ops in forms that JAX can differentiate. A backward pass runs them in place of a backend's own.
+
+They make no promise about their bits, as their values reach only gradients.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import reference
+from pallas_kernels.backend import Backend, HeadNorm, Heads, Projected, Projection
+from pallas_kernels.kv_cache import rotate
+from pallas_kernels.page_tree import Attended, PageTree
+
+
+@jax.custom_vjp
+def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`table[ids]`. JAX's own gradient adds atomically on a GPU, and so differs from run to run."""
+    return table.at[ids].get(mode="clip")
+
+
+def _add_to_rows(saved: Any, d_rows: jax.Array) -> tuple[jax.Array, None]:
+    table, ids = saved
+    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)))
+
+    def add_if_alike(earlier: Any, later: Any) -> Any:
+        return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0)
+
+    _, sums = lax.associative_scan(add_if_alike, (ids[:, None], d_rows[order].astype(jnp.float32)))
+    is_last = jnp.append(ids[:-1] != ids[1:], True)
+    places = jnp.where(is_last, ids, len(table))
+    return jnp.zeros_like(table).at[places].set(sums.astype(table.dtype), mode="drop"), None
+
+
+take_rows.defvjp(lambda table, ids: (take_rows(table, ids), (table, ids)), _add_to_rows)
+
+
+@dataclass(frozen=True)
+class Differentiable:
+    """The part of `Backend` that takes each row alone, for float weights and with no padding rows."""
+
+    embed = staticmethod(take_rows)
+
+    def pack(self, weight: jax.Array) -> jax.Array:
+        return weight
+
+    def linear(
+        self,
+        x: jax.Array,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        multiplier: float = 1.0,
+    ) -> jax.Array:
+        weight, bias, *_ = jax.tree.map(lambda *parts: jnp.concatenate(parts), *projections)
+        out = jnp.matmul(x, weight.T, precision="highest")
+        return ((out if bias is None else out + bias) * multiplier).astype(out_dtype)
+
+    def add_linear(
+        self, onto: jax.Array, x: jax.Array, projection: Projection, live: jax.Array, multiplier: float = 1.0
+    ) -> jax.Array:
+        return onto + self.linear(x, [projection], live, onto.dtype, multiplier)
+
+    def swiglu(
+        self, x: jax.Array, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array:
+        gates, ups = (self.linear(x, [projection], live, jnp.float32) for projection in (gate, up))
+        return (jax.nn.silu(gates) * ups).astype(out_dtype)
+
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: None = None
+    ) -> jax.Array:
+        return reference.rms_norm(x, weight, eps)
+
+
+@dataclass(frozen=True)
+class TreeContext:
+    """Attention over whole sequences, whose plan is a `PageTree`. It keeps no cache, and has a gradient."""
+
+    backend: Any  # for the other ops: `kernels` again, or `Differentiable`
+    kernels: Backend
+
+    def attend(
+        self, projected: Projected, slots: None, cache: None, page_table: None, tree: PageTree, heads: Heads
+    ) -> tuple[jax.Array, None]:
+        def turned(x: jax.Array, norm: HeadNorm | None) -> jax.Array:
+            return rotate(reference.rms_norm(x, *norm) if norm else x, projected.rope)
+
+        fixed = jax.tree.map(lambda x: x if isinstance(x, float) else lax.stop_gradient(x), projected)
+        q, k, v = jnp.split(projected.qkv, [heads.query, heads.query + heads.kv], axis=1)
+        inputs = turned(q, projected.q_norm), turned(k, projected.k_norm), v
+        return _as_attention_of(self.kernels, heads, self._attention(fixed, tree, heads), inputs, tree), None
+
+    def _attention(self, projected: Projected, tree: PageTree, heads: Heads) -> jax.Array:
+        """As a prefill step does it, through a cache in which each row has the slot of its own number."""
+        kernels, rows, page_size = self.kernels, len(projected.qkv), self.kernels.tree_page
+        cache = jnp.zeros_like(kernels.cache_type(len(tree.end), page_size, heads, projected.qkv.dtype))
+        q, cache = kernels.rotate_and_store(projected, jnp.arange(rows), cache, heads)
+        plan = kernels.plan_attention(tree.spans(page_size), rows, heads, rows, decode_only=False)
+        return kernels.attention(q, cache, tree.page_table(), plan, heads)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _as_attention_of(
+    kernels: Backend, heads: Heads, out: jax.Array, inputs: Any, tree: PageTree
+) -> jax.Array:
+    """`out`, with the gradient of attention over the queries, keys and values in `inputs`."""
+    return out
+
+
+def _save_attention(kernels: Backend, heads: Heads, *arrays: Any) -> tuple[jax.Array, Any]:
+    return arrays[0], arrays
+
+
+def _attention_gradients(kernels: Backend, heads: Heads, saved: Any, d_out: jax.Array) -> Any:
+    out, (q, k, v), tree = saved
+    return None, kernels.attention_gradients(Attended(q, k, v, out, d_out), tree, heads), None
+
+
+_as_attention_of.defvjp(_save_attention, _attention_gradients)

@@ -1,0 +1,169 @@
+"""Time the policy's forward and backward pass against plain JAX, and a whole step of RL.
+
+Each group is one prompt with several samples. The gap is the largest difference between the logprobs that
+the rollouts reported and those that a trainer computes while it takes the gradient.
+"""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.llm import instance_of
+from scripts import llms
+from scripts.bench import plain_trainer
+from scripts.command import positive, report
+from scripts.tune.gpu_trace import trace
+from scripts.workloads import prompt, timed
+
+
+def accumulating(logprobs: Callable[[Any, Any], jax.Array]) -> Callable[..., Any]:
+    """Adds one micro-batch's gradients to the sums, and also returns its logprobs."""
+
+    def step(sums: Any, weights: Any, batch: Any, advantages: jax.Array) -> Any:
+        values, backward = jax.vjp(lambda weights: logprobs(weights, batch), weights)
+        return jax.tree.map(jnp.add, sums, *backward(-advantages)), values
+
+    return step
+
+
+class Trainer:
+    """One way to get the gradients of all the rollouts."""
+
+    def __init__(self, jitted: Any, weights: Any, batches: Sequence[tuple[Any, np.ndarray]]) -> None:
+        self._lowered = jitted.lower(weights, weights, *batches[0])
+
+    def compile(self) -> None:
+        self.step = self._lowered.compile()
+
+    def gradients(
+        self, weights: Any, batches: Sequence[tuple[Any, np.ndarray]]
+    ) -> tuple[Any, list[jax.Array]]:
+        sums, values = jax.tree.map(jnp.zeros_like, weights), []
+        for batch in batches:
+            sums, own = self.step(sums, weights, *batch)
+            values.append(own)
+        return jax.block_until_ready(sums), values
+
+
+class Rollouts:
+    def __init__(self, llm: LLM, args: Namespace, prompts: list[list[int]]) -> None:
+        self.params = SamplingParams(n=args.samples, max_tokens=args.output, ignore_eos=True, logprobs=0)
+        outputs = llm.generate(prompts, self.params, use_tqdm=False)
+        samples = [sample for output in outputs for sample in output.outputs]
+        self.prompts = [ids for ids in prompts for _ in range(args.samples)]
+        self.continuations = [list(sample.token_ids) for sample in samples]
+        self.logprobs = np.array(
+            [
+                [found[t].logprob for t, found in zip(s.token_ids, s.logprobs or [], strict=True)]
+                for s in samples
+            ]
+        )
+        self.advantages = np.random.default_rng(0).standard_normal(len(samples), np.float32)
+
+    def packed(self, policy: Any, max_tokens: int, order: np.ndarray) -> list[tuple[Any, np.ndarray]]:
+        prompts, continuations = ([column[i] for i in order] for column in (self.prompts, self.continuations))
+        batches = policy.micro_batches(prompts, continuations, self.params, max_tokens=max_tokens)
+        return [(batch, self.advantages[order][batch.sequence] * batch.mask) for batch in batches]
+
+    def gap(self, batches: Sequence[Any], values: Sequence[jax.Array], order: np.ndarray) -> float:
+        found = [
+            np.asarray(own)[batch.mask] if hasattr(batch, "mask") else np.ravel(own)
+            for (batch, _), own in zip(batches, values, strict=True)
+        ]
+        return float(np.abs(np.concatenate(found) - self.logprobs[order].ravel()).max())
+
+
+def print_kernels(name: str, work: Callable[[], object]) -> None:
+    spent: Counter[str] = Counter()
+    for start, end, kernel in trace(work):
+        spent[kernel[:48]] += (end - start) / 1e3  # type: ignore[assignment]
+    report(f"{name}: ms in one micro-batch", total=spent.total(), **dict(spent.most_common(24)))
+
+
+def main(parser: ArgumentParser) -> None:
+    llms.add_model_flags(parser)
+    for name, default in {"groups": 16, "samples": 16, "prompt": 2048, "output": 256, "at-once": 8}.items():
+        parser.add_argument(f"--{name}", type=positive, default=default, help="(default: %(default)s)")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of each trainer")
+    parser.add_argument("--gap-only", action="store_true", help="skip the baseline and the whole step")
+    args = parser.parse_args()
+    count, length = args.groups * args.samples, args.prompt + args.output
+    if args.groups % args.at_once:
+        parser.error("--at-once, the sequences of an unshared micro-batch, must divide --groups")
+    llm = llms.load(args, max_model_len=length, gpu_memory_utilization=0.4, skip_tokenizer_init=True)
+    policy, rows = llm.policy(), args.at_once * length
+    weights = policy.weights()
+
+    def roll_out() -> Rollouts:
+        """A prompt repeats itself, so that n-gram speculation has something to draft."""
+        return Rollouts(llm, args, [(prompt(64) * args.prompt)[: args.prompt] for _ in range(args.groups)])
+
+    rollouts = roll_out()
+    together = np.arange(count)
+    apart = together.reshape(args.groups, -1).T.ravel()  # so no micro-batch has two samples of a group
+    tokens = np.hstack([rollouts.prompts, rollouts.continuations]).astype(np.int32)
+    advantages = rollouts.advantages[:, None].repeat(args.output, 1)
+    ways = {
+        "shared": (rollouts.packed(policy, rows, together), together),
+        "unshared": (rollouts.packed(policy, rows, apart), apart),
+        "baseline": ([(tokens[some], advantages[some]) for some in apart.reshape(-1, args.at_once)], apart),
+    }
+    ours = Trainer(policy.jit(accumulating(policy.logprobs), donate_argnums=0), weights, ways["unshared"][0])
+    trainers = {"shared": ours, "unshared": ours}
+    if not args.gap_only:
+        plain = partial(plain_trainer.logprobs, instance_of(llm).description.config, scored=args.output)
+        trainers["baseline"] = Trainer(
+            jax.jit(accumulating(plain), donate_argnums=0), weights, ways["baseline"][0]
+        )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Trainer.compile, set(trainers.values())))
+
+    for name in ["shared"] if args.gap_only else trainers:
+        trainer, (batches, order) = trainers[name], ways[name]
+        trainer.gradients(weights, batches[:1])
+        values, seconds = timed(lambda *args: trainer.gradients(*args)[1], weights, batches)  # noqa: B023
+        figures = {
+            "micro_batches": len(batches),
+            "scratch_gb": trainer.step.memory_analysis().temp_size_in_bytes / 1e9,
+        }
+        report(name, seconds=seconds, gap=repr(rollouts.gap(batches, values, order)), **figures)
+        if args.profile and name != "shared":
+            print_kernels(name, partial(trainer.gradients, weights, batches[:1]))
+    report("drafts", accepted=llm.stats.accepted_tokens)
+    if args.gap_only:
+        return
+
+    optimizer = optax.adam(1e-6)
+    state = optimizer.init(weights)
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def descend(weights: Any, state: Any, gradients: Any) -> Any:
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(weights, updates), state
+
+    for name in ("first step, with compiling", "step"):
+        rollouts, rolling = timed(roll_out)
+        batches, packing = timed(rollouts.packed, policy, rows, together)
+        (gradients, values), training = timed(ours.gradients, weights, batches)
+        (weights, state), descending = timed(
+            lambda *args: jax.block_until_ready(descend(*args)), weights, state, gradients
+        )
+        del gradients
+        _, updating = timed(llm.update_weights, weights)
+        parts = {
+            "rollouts": rolling,
+            "packing": packing,
+            "gradients": training,
+            "adam": descending,
+            "update": updating,
+        }
+        report(name, seconds=sum(parts.values()), gap=repr(rollouts.gap(batches, values, together)), **parts)

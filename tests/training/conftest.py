@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.helpers import small_llm
+
+
+@pytest.fixture(scope="session")
+def sampling_llm(tiny_model):
+    return small_llm(tiny_model, logprobs_mode="processed_logprobs")
