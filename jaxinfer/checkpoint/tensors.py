@@ -37,7 +37,7 @@ class StoredTensor:
         def read() -> Any:
             whole = self.read()
             if not isinstance(whole, np.ndarray):  # JAX refuses to slice along an explicitly sharded axis
-                whole = whole.to_device(whole.addressable_shards[0].device)
+                whole = whole.to_device(whole.addressable_shards[0].device).addressable_data(0)
             return whole[start:end]
 
         return StoredTensor((end - start, *self.shape[1:]), self.dtype, read)

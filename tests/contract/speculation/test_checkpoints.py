@@ -163,6 +163,7 @@ def changed(head, weights=(), **settings):
         (eagle3(**TAPS, norm_output="no"), {}, "norm_output must be true or false"),
         (eagle3(**TAPS, hidden_size=96, target_hidden_size=HIDDEN), {}, "missing .embed_tokens.weight"),
         (eagle1(num_hidden_layers=2), {}, "num_hidden_layers is 2"),
+        (eagle1(model_type="granite"), {}, "granite.*a Llama layer"),
         (eagle1(quantization_config={"quant_method": "awq"}), {}, "quantization_config"),
         (eagle1(speculators_model_type="dflash"), {}, "'dflash' is not supported"),
         (changed(eagle1(), bias=False), {}, "unknown .fc.bias"),
