@@ -57,8 +57,9 @@ def test_every_source_of_weights_gives_the_same_model(granite, tmp_path, quantiz
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_a_trainer_may_shard_the_fused_weight_by_rows(granite):
-    llm, name = load(granite), "model.layers.0.shared_mlp.input_linear.weight"
+@pytest.mark.parametrize(("module", "tensor"), [("input_linear", 1), ("output_linear", 2)])
+def test_a_trainer_may_shard_a_weight_by_rows(granite, module, tensor):
+    llm, name = load(granite, tensor_parallel_size=tensor), f"model.layers.0.shared_mlp.{module}.weight"
     before, weight = llm.fingerprint, load_file(Path(granite, "model.safetensors"))[name].float().numpy()
     with jax.set_mesh(jax.make_mesh((2,), ("x",))):
         llm.update_weights({name: jax.device_put(weight[::-1], jax.P("x"))}, partial=True)

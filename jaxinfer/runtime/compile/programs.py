@@ -79,6 +79,9 @@ class Programs:
 
     def put_rows(self, array: Any, spec: P, rows: int) -> jax.Array:
         """Like `put`, after adding rows of zeros until there are this many."""
+        if isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec):
+            # JAX refuses to slice along an explicitly sharded axis.
+            array = array.to_device(array.addressable_shards[0].device).addressable_data(0)
 
         def part(index: Any) -> Any:
             some, (start, stop, _) = array[index], index[0].indices(rows)
