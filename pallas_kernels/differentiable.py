@@ -5,7 +5,6 @@ They make no promise about their bits, as their values reach only gradients.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -89,38 +88,37 @@ class TreeContext:
     def attend(
         self, projected: Projected, slots: None, cache: None, page_table: None, tree: PageTree, heads: Heads
     ) -> tuple[jax.Array, None]:
-        def turned(x: jax.Array, norm: HeadNorm | None) -> jax.Array:
-            return rotate(reference.rms_norm(x, *norm) if norm else x, projected.rope)
+        kernels, (qkv, rope, *_), norms = self.kernels, projected, projected[2:]
 
-        fixed = jax.tree.map(lambda x: x if isinstance(x, float) else lax.stop_gradient(x), projected)
-        q, k, v = jnp.split(projected.qkv, [heads.query, heads.query + heads.kv], axis=1)
-        inputs = turned(q, projected.q_norm), turned(k, projected.k_norm), v
-        return _as_attention_of(self.kernels, heads, self._attention(fixed, tree, heads), inputs, tree), None
+        # Its value comes from `stored`, as in a step. Its gradient goes to the Q, K and V that those become.
+        @jax.custom_vjp
+        def attention(turned: Any, stored: Any, tree: PageTree) -> jax.Array:
+            qkv, rope, gains = stored
+            own = [norm and HeadNorm(gain, norm.eps) for norm, gain in zip(norms, gains, strict=True)]
+            return self._attention(Projected(qkv, rope, *own), tree, heads)
+
+        def forward(turned: Any, stored: Any, tree: PageTree) -> tuple[jax.Array, Any]:
+            out = attention(turned, stored, tree)
+            return out, (*turned, out, tree)
+
+        def backward(saved: Any, d_out: jax.Array) -> Any:
+            q, k, v, out, tree = saved
+            return kernels.attention_gradients(Attended(q, k, v, out, d_out), tree, heads), None, None
+
+        attention.defvjp(forward, backward)
+        *q_and_k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+        q, k = (
+            rotate(reference.rms_norm(x, *norm) if norm else x, rope)
+            for x, norm in zip(q_and_k, norms, strict=True)
+        )
+        return attention((q, k, v), (qkv, rope, [norm and norm.weight for norm in norms]), tree), None
 
     def _attention(self, projected: Projected, tree: PageTree, heads: Heads) -> jax.Array:
         """As a prefill step does it, through a cache in which each row has the slot of its own number."""
         kernels, rows, page_size = self.kernels, len(projected.qkv), self.kernels.tree_page
         cache = jnp.zeros_like(kernels.cache_type(len(tree.end), page_size, heads, projected.qkv.dtype))
+        # Or `scan` would hoist the cache out of its loop, and then fail on a kernel's writing to it.
+        cache, _ = lax.optimization_barrier((cache, projected.qkv))
         q, cache = kernels.rotate_and_store(projected, jnp.arange(rows), cache, heads)
         plan = kernels.plan_attention(tree.spans(page_size), rows, heads, rows, decode_only=False)
         return kernels.attention(q, cache, tree.page_table(), plan, heads)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _as_attention_of(
-    kernels: Backend, heads: Heads, out: jax.Array, inputs: Any, tree: PageTree
-) -> jax.Array:
-    """`out`, with the gradient of attention over the queries, keys and values in `inputs`."""
-    return out
-
-
-def _save_attention(kernels: Backend, heads: Heads, *arrays: Any) -> tuple[jax.Array, Any]:
-    return arrays[0], arrays
-
-
-def _attention_gradients(kernels: Backend, heads: Heads, saved: Any, d_out: jax.Array) -> Any:
-    out, (q, k, v), tree = saved
-    return None, kernels.attention_gradients(Attended(q, k, v, out, d_out), tree, heads), None
-
-
-_as_attention_of.defvjp(_save_attention, _attention_gradients)

@@ -149,7 +149,8 @@ class Packer:
         history = np.zeros((seats, length), np.int32) if stages & (Stage.CONSTRAIN | Stage.PENALISE) else None
         for seat, request in enumerate(requests):
             for column, values in option_columns(request, vocab_size).items():
-                options[seat, column : column + len(values)] = values
+                if column < width:
+                    options[seat, column : column + len(values)] = values
             if history is not None:
                 history[seat, : len(request.token_ids)] = request.token_ids[:length]
         # Greedy rows are not scaled, as at 1. But 0 would put NaN in the gradient of the branch not taken.

@@ -63,8 +63,10 @@ def checking_options(batch: Batch, weight: jax.Array) -> Batch:
 
     A function cannot see its options while it is traced, so this is found out when it runs.
     """
-    unknown = lax.stop_gradient(weight).max().astype(jnp.float32)  # XLA would round a constant in any case
-    inexact = (unknown.view(jnp.int32) | 1).view(jnp.float32)
-    rounds = inexact.astype(jnp.bfloat16).astype(jnp.float32).view(jnp.int32) & 1 == 0
+    # A square that bfloat16 cannot hold. It is made from a weight, since XLA rounds constants in any case.
+    last_bit = lax.stop_gradient(weight).max().astype(jnp.float32).view(jnp.int32) & 1
+    root = (129 + 2 * last_bit).astype(jnp.bfloat16)
+    squares = root * root, jnp.square(root.astype(jnp.float32)).astype(jnp.bfloat16)
+    rounds = (jnp.stack([square.astype(jnp.float32) for square in squares]) % 2 == 0).all()
     refuse = partial(jax.pure_callback, _refuse_options, jax.ShapeDtypeStruct((), bool))
     return replace(batch, mask=batch.mask & lax.cond(rounds, lambda: True, refuse))

@@ -99,7 +99,7 @@ def main(parser: ArgumentParser) -> None:
     count, length = args.groups * args.samples, args.prompt + args.output
     if args.groups % args.at_once:
         parser.error("--at-once, the sequences of an unshared micro-batch, must divide --groups")
-    llm = llms.load(args, max_model_len=length, gpu_memory_utilization=0.4, skip_tokenizer_init=True)
+    llm = llms.load(args, max_model_len=length, gpu_memory_utilization=0.3, skip_tokenizer_init=True)
     policy, rows = llm.policy(), args.at_once * length
     weights = policy.weights()
 
@@ -152,6 +152,7 @@ def main(parser: ArgumentParser) -> None:
 
     for name in ("first step, with compiling", "step"):
         rollouts, rolling = timed(roll_out)
+        _, sleeping = timed(llm.sleep, keep_weights=True)
         batches, packing = timed(rollouts.packed, policy, rows, together)
         (gradients, values), training = timed(ours.gradients, weights, batches)
         (weights, state), descending = timed(
@@ -159,6 +160,7 @@ def main(parser: ArgumentParser) -> None:
         )
         del gradients
         _, updating = timed(llm.update_weights, weights)
+        updating += sleeping + timed(llm.wake_up)[1]
         parts = {
             "rollouts": rolling,
             "packing": packing,

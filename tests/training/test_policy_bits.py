@@ -75,8 +75,8 @@ def test_a_plain_jit_gives_the_bits_or_says_what_it_lacks(sampling_llm, policy, 
     if sampling_llm.fingerprint_parts["backend"] == "portable":
         with pytest.raises(Exception, match=r"Make the outermost jit policy\.jit"):
             plain(policy.weights(), batch).block_until_ready()
-    else:
-        assert_same_bits(batch, plain(policy.weights(), batch), rollouts)
+        plain = jax.jit(policy.logprobs, compiler_options=policy.compiler_options)
+    assert_same_bits(batch, plain(policy.weights(), batch), rollouts)
 
 
 def test_every_option_that_changes_a_logprob_even_as_a_constant(sampling_llm, policy):
