@@ -14,6 +14,7 @@ ORDER = [
     "generate diff verify",
     "batch serve eval",
     "async_llm",
+    "training.tunix",
     "llm",
     "training",
     "instance",
@@ -81,7 +82,10 @@ def graph(files):
 
 
 def test_each_part_imports_only_from_those_below_it(graph):
-    parts = {name: name.split(".")[1] for name in graph.keys() - VLLM_PATHS if name.startswith("jaxinfer.")}
+    ours = {
+        name: name.partition(".")[2] for name in graph.keys() - VLLM_PATHS if name.startswith("jaxinfer.")
+    }
+    parts = {name: inner if inner in LEVELS else inner.partition(".")[0] for name, inner in ours.items()}
     assert set(parts.values()) - LEVELS.keys() == set()
     upward = [
         (name, other)
