@@ -22,6 +22,7 @@ from jaxinfer.instance.jobs import Job
 from jaxinfer.instance.stream import BlockingStream
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.flags import Parser, add_engine_flags, engine_options, flag_name
+from jaxinfer.options.structured import as_structured_outputs
 from jaxinfer.options.values import as_text
 from jaxinfer.sampling_params import RequestOutputKind, SamplingParams
 from jaxinfer.system.command import run_command
@@ -45,6 +46,16 @@ def _biases(word: str) -> Any:
         return json.loads(word)
     except ValueError:
         raise argparse.ArgumentTypeError(f'expected JSON like {{"42": -100}}, but got {word!r}') from None
+
+
+def _constraint(word: str) -> dict[str, Any]:
+    """Its schema becomes text, so that the order of the properties counts when a run is resumed."""
+    try:
+        return as_structured_outputs("It", json.loads(word)).given()
+    except json.JSONDecodeError:
+        raise argparse.ArgumentTypeError(f'expected JSON like {{"regex": "a+"}}, but got {word!r}') from None
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 _INT = {"type": int, "metavar": "N"}
@@ -74,6 +85,10 @@ _SAMPLING_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "prompt_logprobs": (_INT, "the same, for the prompt (batch files only)"),
     "logit_bias": ({"type": _biases, "metavar": "JSON"}, 'added to logits, as in {"42": -100}'),
     "allowed_token_ids": (_IDS, "draw only these tokens"),
+    "structured_outputs": (
+        {"type": _constraint, "metavar": "JSON"},
+        'the form of the output, as in {"choice": ["yes", "no"]} or {"json": SCHEMA}',
+    ),
     "ignore_eos": (_SWITCH, "go on past the end-of-sequence token"),
     "include_stop_str_in_output": (_SWITCH, "keep the stop string in the text"),
     "detokenize": (_SWITCH, "off: token ids and no text (batch files only)"),

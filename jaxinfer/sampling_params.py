@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, Self
 
 from jaxinfer.options.schema import Lacking, Schema, check_asks_nothing, checked_field, readers_of
+from jaxinfer.options.structured import StructuredOutputsParams, as_structured_outputs
 from jaxinfer.options.values import (
     as_bool,
     as_float,
@@ -95,13 +96,6 @@ def _logprob_count(name: str, value: Any) -> int:
     return 1 if plain(value) is True else read(name, value)
 
 
-class StructuredOutputsParams:
-    """Scripts import it even where they constrain nothing. Making one is refused."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        check_asks_nothing("structured_outputs", self, ())
-
-
 @dataclass(init=False)
 class SamplingParams:
     """Takes its fields as keywords. None means the default, except for `max_tokens`.
@@ -132,6 +126,7 @@ class SamplingParams:
     prompt_logprobs: int | None = checked_field(None, _logprob_count)
     logit_bias: dict[int, float] | None = checked_field(None, at_most(MAX_LOGIT_BIAS, _logit_bias))
     allowed_token_ids: list[int] | None = checked_field(None, _allowed_token_ids)
+    structured_outputs: StructuredOutputsParams | None = checked_field(None, as_structured_outputs)
     ignore_eos: bool = checked_field(False, as_bool)
     include_stop_str_in_output: bool = checked_field(False, as_bool)
     detokenize: bool = checked_field(True, as_bool)
@@ -196,7 +191,6 @@ _LACKING: Lacking = {
     "skip_clone": (False, True),
     "skip_reading_prefix_cache": (False,),
     "stream_interval": (1,),
-    "structured_outputs": (),
     "thinking_token_budget": (),
     "trace_decode_token_ids": (),
     "truncate_prompt_tokens": (),

@@ -12,7 +12,6 @@ from jaxinfer import AsyncEngineArgs, EngineArgs, SamplingParams
 from jaxinfer.generate import make_parser
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.flags import engine_options
-from jaxinfer.sampling_params import StructuredOutputsParams
 from jaxinfer.utils.argparse_utils import FlexibleArgumentParser
 
 
@@ -115,11 +114,6 @@ def test_an_option_that_we_lack_is_refused_by_name(make, name, value):
 def test_one_that_asks_for_nothing_passes():
     args = EngineArgs(enable_expert_parallel=False, max_loras=None, scheduling_policy="fcfs")
     assert checked(vars(args)) == EngineOptions()
-
-
-def test_constraints_can_be_imported_but_not_made():
-    with pytest.raises(ValueError, match="does not support structured_outputs"):
-        StructuredOutputsParams(regex="a+")
 
 
 def test_true_asks_for_one_logprob():
