@@ -77,7 +77,8 @@ class AsyncLLM:
 
         def prepare() -> AsyncStream:
             unsalted, salt = split_salt(prompt)
-            job = streams.instance.intake.generation(parse_prompt("The prompt", unsalted), params, salt)
+            parsed = parse_prompt("The prompt", unsalted)
+            job = streams.instance.intake.generation(parsed, params, salt, check_grammar=False)
             return AsyncStream(streams, [job], name, loop)
 
         submitted = self._requests[name] = loop.create_future()
@@ -85,6 +86,9 @@ class AsyncLLM:
             stream = await loop.run_in_executor(self._tokenizing, prepare)
             with self._streams.running(stream, arrived):
                 submitted.set_result(stream)
+                if grammar := stream.jobs[0].asked.grammar:  # only now, so that those behind it need not wait
+                    await asyncio.shield(asyncio.wrap_future(grammar.refusal))
+                    grammar.check()
                 while not (output := (await stream.read())[0]).finished:
                     yield output
         finally:

@@ -18,6 +18,7 @@ from jaxinfer.batch.input_file import FORMATS, InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.run import run_batch
 from jaxinfer.batch.tasks import DEFAULT_MAX_TOKENS, ENLARGE_POOL, NOT_FINITE, Settings
+from jaxinfer.engine.request import NO_TOKEN_LEFT
 from jaxinfer.instance.jobs import Job
 from jaxinfer.instance.stream import BlockingStream
 from jaxinfer.options.engine import EngineOptions
@@ -198,7 +199,7 @@ def stream_answer(instance: Instance, job: Job) -> str:
     # The line is ended for the screen's sake, but a file or a pipe gets the text alone.
     print(file=sys.stdout if sys.stdout.isatty() else sys.stderr, flush=True)
     if sample.finish_reason == "error":
-        raise ValueError(NOT_FINITE)
+        raise ValueError(NO_TOKEN_LEFT if job.asked.grammar else NOT_FINITE)
     if sample.finish_reason == "length" and sample.stop_reason == "kv_pool":
         logger.warning(f"Stopped after {room} tokens, which is all that the KV pool holds. {ENLARGE_POOL}")
     elif sample.finish_reason == "length":

@@ -9,7 +9,7 @@ from jaxinfer.options.differences import differences
 
 SIDES = ("in A", "in B")
 
-_ABOUT_THE_FILE = (*STAMP, "index", "id", "line", "settings", "fingerprint_parts")
+_ABOUT_THE_FILE = (*STAMP, "index", "id", "line", "settings", "fingerprint_parts", "output_fingerprint")
 _COMPARED_FIRST = ("seed", "prompt_token_ids", "prompt_logprobs", "outputs", "token_ids", "logprobs")
 
 Entries = dict[str, dict[str, Any]]  # one position's logprobs, by token id
@@ -50,11 +50,13 @@ class Comparison:
         self.lacked_logprobs = False
 
     def findings(self, a: Record, b: Record) -> list[str]:
-        """Another seed is named only if it made a difference, which it cannot to a greedy request."""
-        found = list(self._findings(a, b))
-        return (
-            [*differences(a["seed"], b["seed"], SIDES, "seed"), *found] if found and reseeded(a, b) else found
-        )
+        """A cause is named only if it made a difference, which another seed cannot to a greedy request."""
+        if not (found := list(self._findings(a, b))) or "error" in a or "error" in b:
+            return found
+        causes = ["seed", "output_fingerprint"] if a["fingerprint"] == b["fingerprint"] else ["seed"]
+        return [
+            line for name in causes for line in differences(a.get(name), b.get(name), SIDES, name)
+        ] + found
 
     def _findings(self, a: Record, b: Record) -> Iterator[str]:
         if "error" in a or "error" in b:

@@ -38,8 +38,10 @@ def make_stamp(format: int, input_digest: str, settings: Mapping[str, Any]) -> d
     return {"format": format, "input_digest": input_digest, "settings_digest": settings_digest}
 
 
-def result_fields(output: RequestOutput) -> dict[str, Any]:
-    return _strict(output)
+def result_fields(output: RequestOutput, run_fingerprint: str) -> dict[str, Any]:
+    """An output has a fingerprint of its own if it depends on more, such as a grammar's library."""
+    own = {} if output.fingerprint == run_fingerprint else {"output_fingerprint": output.fingerprint}
+    return _strict(output) | own
 
 
 def error_fields(item: Item, error: str) -> dict[str, Any]:

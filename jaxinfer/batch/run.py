@@ -15,6 +15,7 @@ from jaxinfer.batch.input_file import InputFile
 from jaxinfer.batch.output_file import OutputFile
 from jaxinfer.batch.records import error_fields, make_stamp, result_fields, run_fields
 from jaxinfer.batch.tasks import ENLARGE_POOL, NOT_FINITE, Settings, Task
+from jaxinfer.engine.request import NO_TOKEN_LEFT
 from jaxinfer.instance.jobs import Job
 from jaxinfer.instance.stream import BlockingStream
 from jaxinfer.outputs import RequestOutput
@@ -41,7 +42,7 @@ class _Tally:
     def add(self, record: dict[str, Any], line: int) -> None:
         samples, failure = record.get("outputs", []), record.get("error")
         if any(sample["finish_reason"] == "error" for sample in samples):
-            failure = NOT_FINITE
+            failure = NO_TOKEN_LEFT if "output_fingerprint" in record else NOT_FINITE
         if failure:
             self.failed += 1
             self.first_failure = self.first_failure or f"line {line}: {failure}"
@@ -66,7 +67,7 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
     kept, tally = 0, _Tally()
     with waiting(lambda: f"Checking record {kept + 1} of the earlier run"):
         for record, task in zip(output.whole_records(stamp, source.count), tasks, strict=False):
-            _check_still_holds(record, task, output)
+            _check_still_holds(record, task, output, instance)
             tally.add(record, task.item.line)
             kept += 1
     output.drop_torn_line()
@@ -80,7 +81,10 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
         closing(_finished_in_order(instance, tasks)) as finished,
     ):
         for task, result in finished:
-            fields = error_fields(task.item, result) if isinstance(result, str) else result_fields(result)
+            if isinstance(result, str):
+                fields = error_fields(task.item, result)
+            else:
+                fields = result_fields(result, stamp["fingerprint"])
             if task.index_in_file == 0:
                 fields |= described
             output.append({**stamp, "index": task.index_in_file, "id": task.id, **fields})
@@ -99,7 +103,7 @@ def run_batch(source: InputFile, output: OutputFile, settings: Settings, load: C
     return 1 if tally.failed else 0
 
 
-def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -> None:
+def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile, instance: Instance) -> None:
     """Refuses a record that this run would not have written.
 
     The engine's limits are not in the stamp, because a pool's size must change no byte of the results.
@@ -109,6 +113,11 @@ def _check_still_holds(record: dict[str, Any], task: Task, output: OutputFile) -
         if holds and record.get("line") != task.item.line:
             raise output.mismatch("from an input with other line numbers. Resume with the same --input")
     else:
+        if (own := record.get("output_fingerprint")) and own != instance.fingerprint_for(task.outcome):
+            raise output.mismatch(
+                f"with other masks for the structured_outputs on line {task.item.line} of the input. "
+                "Resume with the same versions of llguidance and jaxinfer"
+            )
         room = task.outcome.asked.room
         try:
             holds = "error" not in record and all(

@@ -2,21 +2,24 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxinfer.engine.request import KV_POOL, Request
+from jaxinfer.engine.request import KV_POOL, NO_TOKEN_LEFT, Request
 from jaxinfer.engine.scheduler import Limits, Scheduler, Step
 from jaxinfer.engine.speculation import Speculation, Speculator
 from jaxinfer.engine.stats import Stats
+from jaxinfer.text.guide import Guide
 
 logger = logging.getLogger("jaxinfer")
 
-NOT_FINITE = -1  # a row's drawn token and its rank, if the model's values overflowed
+NOT_FINITE = -1  # a row's drawn token and its rank, if the model's values overflowed or no token is allowed
+COMPILE_POLL_SECONDS = 0.0005
 
 
 class Purpose(Enum):
@@ -38,6 +41,9 @@ class Readout:
 class Launched(NamedTuple):
     readouts: Sequence[Readout] = ()
     verdicts: Any = None  # with drafts: for each row, whether it counts, and whether it had a draft
+    # With grammars, only the forward pass has been launched, and this does the rest. Their masks depend on
+    # the tokens of the step before, which must be recorded first.
+    sample: Callable[[], "Launched"] | None = None
 
 
 class Launcher(Protocol):
@@ -57,6 +63,7 @@ class Engine:
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
+            request.guide = request.asked.grammar and Guide(request.asked.grammar)
             self.unfinished.add(request)
             self.scheduler.add(request)
 
@@ -78,13 +85,29 @@ class Engine:
             launched = self._launcher.launch(step)
             self._stats.steps += 1
             self._stats.computed_tokens += sum(span.count for span in step.spans)
+        elif not self._in_flight[0].spans:
+            return [], self._wait_for_grammars()
+        changed = []
+        if launched.sample:
+            changed = self._read(*self._in_flight)
+            self._in_flight, launched = (Step(), Launched()), launched.sample()
         if self.overlap:
             (step, launched), self._in_flight = self._in_flight, (step, launched)
+        return admitted, dict.fromkeys(changed + self._read(step, launched))
+
+    def _wait_for_grammars(self) -> list[Request]:
+        """Nothing can run. Returns the requests whose grammars failed to compile, which never will."""
+        grammars = {r: r.asked.grammar for r in self.scheduler.next_in_line() if r.asked.grammar}
+        if grammars:
+            time.sleep(COMPILE_POLL_SECONDS)  # or the loop would spin, and slow the compiler down
+        self.abort(refused := [request for request, grammar in grammars.items() if grammar.is_refused])
+        return refused
+
+    def _read(self, step: Step, launched: Launched) -> list[Request]:
         kept: Iterator[bool] = itertools.repeat(True)
         if self._speculator and step.drafts:
             kept = iter(self._speculator.settle(step, launched.verdicts))
-        changed = [request for readout in launched.readouts for request in self._record(readout, kept)]
-        return admitted, dict.fromkeys(changed)
+        return [request for readout in launched.readouts for request in self._record(readout, kept)]
 
     def _record(self, readout: Readout, kept: Iterator[bool]) -> Iterator[Request]:
         tokens = [] if readout.tokens is None else np.asarray(readout.tokens).tolist()
@@ -117,12 +140,15 @@ class Engine:
             yield request
 
     def _retire(self, request: Request) -> None:
+        request.guide = None
         self.unfinished.remove(request)
         self.scheduler.remove(request)
 
 
 def _warn_if_cut_short(request: Request) -> None:
-    if request.result.finish_reason == "error":
+    if request.result.finish_reason == "error" and request.guide:
+        logger.warning(f'A request ended with finish_reason="error". {NO_TOKEN_LEFT}')
+    elif request.result.finish_reason == "error":
         logger.warning(
             'A request ended with finish_reason="error", since the model\'s values became NaN or infinite. '
             "Check the weights: those of a training run may have diverged."

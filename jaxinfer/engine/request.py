@@ -8,9 +8,15 @@ from dataclasses import dataclass, field
 from jaxinfer.outputs import Logprob
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.grammar import Grammar
+from jaxinfer.text.guide import Guide
 from jaxinfer.text.tokenizer import Tokenizer
 
 KV_POOL = "kv_pool"
+NO_TOKEN_LEFT = (
+    "No token could be drawn under structured_outputs. Check that min_tokens, bad_words, allowed_token_ids "
+    "and logit_bias leave one that it allows. If so, it is too complex, or the model overflowed."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,7 @@ class Asked:
     tokenizer: Tokenizer | None = None  # None if no text is wanted
     cache_salt: str | None = None  # only requests with the same salt share pages
     keeps_pages: bool = False  # once all is computed, its pages move to `kept_pages`
+    grammar: Grammar | None = None
 
     @property
     def room(self) -> int:
@@ -78,6 +85,7 @@ class Request:
     seed: int = 0
     progress: Progress = field(default_factory=Progress)
     result: Result = field(default_factory=Result)
+    guide: Guide | None = None  # its place in its grammar, while the engine has it
 
     @property
     def length(self) -> int:
@@ -111,7 +119,7 @@ class Request:
             result.finish_reason = "length"
 
     def fail(self) -> None:
-        """The model's values are not finite. Given tokens that have no logprob yet get NaN."""
+        """The model's values are not finite, or no token is allowed. Given tokens not yet scored get NaN."""
         asked, result = self.asked, self.result
         if result.prompt_logprobs is not None:
             for position in range(1 + len(result.prompt_logprobs), asked.prompt_length):

@@ -5,7 +5,9 @@ scheduled counts as done: its pages may be published, read and even given to ano
 """
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from jaxinfer.engine.page_pool import PagePool, extend_hashes
@@ -23,6 +25,7 @@ class Limits:
     prefix_caching: bool = True
     ranks: int = 1  # the devices that share the pages out
     segment_pages: int = 1  # pages that a request takes from one rank before it moves to the next
+    lockstep: bool = False  # other processes must make the same schedule, so it may not depend on timing
 
     @property
     def longest(self) -> int:
@@ -95,9 +98,17 @@ class Scheduler:
             if progress.computed < len(progress.pages) * self.limits.page_size or self._grow(request, step):
                 self._place(request, room, step)
         while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
-            if not self._admit(next(iter(self.waiting)), step):
+            ready = next(filter(self._is_ready, self.next_in_line()), None)
+            if not (ready and self._admit(ready, step)):
                 break
         return step
+
+    def next_in_line(self) -> Iterator[Request]:
+        return islice(self.waiting, self.limits.seats)
+
+    def _is_ready(self, request: Request) -> bool:
+        """Others pass a request whose grammar is still compiling."""
+        return not request.guide or request.guide.is_ready() or self.limits.lockstep
 
     def _first_row(self, step: Step, count: int) -> int:
         if count == 1 and step.decodes == len(step.spans):

@@ -27,6 +27,7 @@ from jaxinfer.runtime.device_memory import refusing_when_full, return_free_memor
 from jaxinfer.runtime.fingerprint import fingerprint_of
 from jaxinfer.runtime.hosts import check_same
 from jaxinfer.system.progress import waiting
+from jaxinfer.text import grammar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,6 +77,12 @@ class Instance:
     def fingerprint(self) -> str:
         """Empty while the weights are incomplete."""
         return "" if self.runner.weights.missing else fingerprint_of(self.fingerprint_parts)
+
+    def fingerprint_for(self, job: Job) -> str:
+        """That of its outputs, which adds what only some requests depend on."""
+        return fingerprint_of(
+            self.fingerprint_parts | ({"grammar": grammar.VERSIONS} if job.asked.grammar else {})
+        )
 
     @on_worker
     def stats(self) -> Stats:
@@ -245,7 +252,10 @@ class Instance:
             ]
             check_same("requests or seeds", repr((asked, base_seed, self._submitted)).encode())
         for job in jobs:
-            job.number, job.fingerprint = self._submitted, fingerprint
+            job.number, job.fingerprint = (
+                self._submitted,
+                self.fingerprint_for(job) if job.asked.grammar else fingerprint,
+            )
             self._submitted += 1
             seed = job.asked.params.seed
             seed = derive_seed(base_seed, job.number) if seed is None else seed

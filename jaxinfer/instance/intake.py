@@ -15,6 +15,9 @@ from jaxinfer.instance.kv_transfer import Export
 from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.grammar import Grammar, Grammars
+from jaxinfer.text.guide import Guide, Path, fill_masks
+from jaxinfer.text.vocabulary import open_masks
 
 Prompt = str | list[int]
 
@@ -27,6 +30,9 @@ def context_limit(length: int) -> str:
 class Intake:
     def __init__(self, model: ModelDescription) -> None:
         self._model, self._layout, self._vocab_size = model, model.layout, model.config.vocab_size
+        self._grammars = model.tokenizer and Grammars(
+            model.tokenizer, self._vocab_size, model.eos_token_ids, model.layout.limits.seats
+        )
 
     def generation(
         self,
@@ -35,10 +41,12 @@ class Intake:
         cache_salt: str | None = None,
         *,
         add_special_tokens: bool = True,
+        check_grammar: bool = True,
     ) -> Job:
-        return next(
-            self.generations([prompt], params, add_special_tokens=add_special_tokens, cache_salt=cache_salt)
-        )
+        """Without `check_grammar` it does not wait for the compiler, and the caller checks it later."""
+        params = self._checked(params)
+        rules = self._rules(params, check_grammar) | {"cache_salt": cache_salt}
+        return self._generation(prompt, params, rules, add_special_tokens)
 
     def generations(
         self,
@@ -96,6 +104,15 @@ class Intake:
         result = Result(finish_reason=None if unscored else "length")
         return Scoring([Request(asked, ids, progress=Progress(unscored=unscored), result=result)], prompt)
 
+    def masks_along(self, params: SamplingParams, continuation: Sequence[int]) -> np.ndarray | None:
+        """The mask under which each of these tokens is drawn or scored, or None if there is no grammar."""
+        if not (grammar := self._grammar(params.checked())):
+            return None
+        ids = self.in_vocabulary("The continuation", continuation)
+        masks, guide = open_masks(len(ids), self._vocab_size), Guide(grammar)
+        fill_masks(masks, [Path(guide, range(len(ids)), ids)])
+        return masks
+
     def _token_ids(self, name: str, prompt: Prompt, most: int, add_special_tokens: bool) -> array:
         def too_long(size: str) -> ValueError:
             return ValueError(
@@ -149,7 +166,21 @@ class Intake:
             self._model.require_tokenizer("A stop string")
         return params
 
-    def _rules(self, params: SamplingParams) -> dict[str, Any]:
+    def _grammar(self, params: SamplingParams, check: bool = True) -> Grammar | None:
+        if not params.structured_outputs:
+            return None
+        self._model.require_tokenizer("structured_outputs")
+        if not (self._grammars and self._model.eos_token_ids):
+            raise ValueError(
+                "structured_outputs needs an EOS token to end with, and this model has none. "
+                "Set eos_token_id in its generation_config.json."
+            )
+        grammar = self._grammars.start_compiling(params.structured_outputs)
+        if check:
+            grammar.check()
+        return grammar
+
+    def _rules(self, params: SamplingParams, check_grammar: bool = True) -> dict[str, Any]:
         """The fields of `Asked` that say which tokens end it and which it may not draw."""
         own_stops = frozenset(params.stop_token_ids)
         early_banned = own_stops | self._model.eos_token_ids
@@ -176,4 +207,5 @@ class Intake:
             "stop_ids": own_stops if params.ignore_eos else early_banned,
             "early_banned_ids": early_banned,
             "bad_words": bad_words,
+            "grammar": self._grammar(params, check_grammar),
         }

@@ -61,6 +61,7 @@ def assemble(
     memory = usable_bytes(mesh, options.gpu_memory_utilization)
     drafts = draft.num_speculative_tokens if draft else 0
     layout = plan_layout(options, config, dtype, backend, on_cpu, memory, drafts, draft_config)
+    layout = replace(layout, limits=replace(layout.limits, lockstep=mesh.is_multi_process))
     logger.info(
         f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, "
         f"with {layout.limits.pages} KV blocks of {layout.limits.page_size} tokens "

@@ -10,20 +10,22 @@ import jax
 import numpy as np
 
 from jaxinfer.engine.engine import Launched, Purpose, Readout
+from jaxinfer.engine.masks import fill_for_draws, fill_for_scores
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, LayerOutputs
-from jaxinfer.runtime.drafting.base import Drafter, accept
+from jaxinfer.runtime.drafting.base import Drafter, accept, fed_tokens
 from jaxinfer.runtime.kv_pages import KVPages
 from jaxinfer.runtime.layout import Bucket, Layout, smallest_fit
 from jaxinfer.runtime.sampling.logprobs import Report
-from jaxinfer.runtime.sampling.sampler import Needs, Sampler
+from jaxinfer.runtime.sampling.sampler import Needs, Sampler, Stage
 from jaxinfer.runtime.seats import WRITE_BUCKETS, Seats, cells_for, table_widths, write_cells
 from jaxinfer.runtime.shared_prefixes import SharedPrefixes, Variant
 from jaxinfer.runtime.step_rows import pack_batch
 from jaxinfer.runtime.workspace import Workspace
+from jaxinfer.text.vocabulary import open_masks
 
 
 class Runner:
@@ -80,17 +82,30 @@ class Runner:
         variant = self.prefixes.variant_for(step, bucket) if self.prefixes else (bucket, {})
         if (name := (variant[0], bool(variant[1]))) not in self._met:
             self._met.add(name)
-            self._run_step(self._rehearsal(), step, variant)  # so that its programs compile side by side
+            rehearsal = self._run_step(self._rehearsal(), step, variant, fills_masks=False)
+            if rehearsal.sample:  # so that all its programs compile side by side
+                rehearsal.sample()
         return self._run_step(workspace, step, variant)
 
-    def _run_step(self, workspace: Workspace, step: Step, variant: Variant) -> Launched:
-        reads = rows_to_read(step)
-        batch, outputs = self._run_model(
-            workspace, step, variant, [row for _, rows, _ in reads for row in rows]
-        )
-        readouts = [out for read in reads for out in self._read(workspace, *read)]
-        verdicts = self._settle(workspace, batch, outputs, variant[0].decode_only, bool(step.drafts))
-        return Launched(readouts, jax.copy_to_host_async(verdicts))
+    def _run_step(
+        self, workspace: Workspace, step: Step, variant: Variant, fills_masks: bool = True
+    ) -> Launched:
+        reads, bucket = rows_to_read(step), variant[0]
+        needs = [self._sampler.needs(purpose, set(requests)) for purpose, _, requests in reads]
+        masked = any(Stage.MASK in need.stages for need in needs)
+        batch = self._batch(step, bucket)
+        fed = self._fed_tokens(workspace, batch, bucket) if masked and step.drafts else None
+        outputs = self._run_model(workspace, batch, variant, [row for _, rows, _ in reads for row in rows])
+
+        def sample() -> Launched:
+            readouts: list[Readout] = []
+            for (_, rows, requests), need in zip(reads, needs, strict=True):
+                masks = self._masks(need, requests, fed) if masked and fills_masks else None
+                readouts += self._read(workspace, need, rows, requests, masks)
+            verdicts = self._settle(workspace, batch, outputs, bucket.decode_only, bool(step.drafts))
+            return Launched(readouts, jax.copy_to_host_async(verdicts))
+
+        return Launched(sample=sample) if masked else sample()
 
     def _rehearsal(self) -> Workspace:
         """A workspace that only compiles. It takes shapes for results, and leaves our buffers alone."""
@@ -102,8 +117,10 @@ class Runner:
         """Calls on padding alone that, together, run every program, or all that a `plain` request needs."""
 
         def step(workspace: Workspace, variant: Variant, read: list[int] | None) -> None:
-            decode_only = variant[0].decode_only
-            batch, outputs = self._run_model(workspace, Step(), variant, read)
+            decode_only, batch = variant[0].decode_only, self._batch(Step(), variant[0])
+            if self.drafter and decode_only and not plain:
+                self._fed_tokens(workspace, batch, variant[0])
+            outputs = self._run_model(workspace, batch, variant, read)
             self._settle(workspace, batch, outputs, decode_only, verifies=bool(self.drafter) and decode_only)
 
         calls: list[Callable[[Workspace], object]] = [
@@ -146,19 +163,21 @@ class Runner:
         padded[:, : cells.shape[1]] = cells
         workspace.seats = workspace.run(("write", size), write_cells, workspace.seats, padded, donate=(0,))
 
-    def _run_model(
-        self, workspace: Workspace, step: Step, variant: Variant, read: list[int] | None
-    ) -> tuple[jax.Array, LayerOutputs]:
-        bucket, shared = variant
+    def _batch(self, step: Step, bucket: Bucket) -> jax.Array:
         spans = [(span.request.progress.seat, span.row, span.count, span.draft) for span in step.spans]
-        batch = self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(bucket)))
+        return self._programs.upload(pack_batch(spans, step.decodes, self._layout.span_capacity(bucket)))
+
+    def _run_model(
+        self, workspace: Workspace, batch: jax.Array, variant: Variant, read: list[int] | None
+    ) -> LayerOutputs:
+        bucket, shared = variant
         taps = self.drafter.taps if self.drafter else ()
         if self.drafter and self.drafter.reads_final_states:
             read = None
         args = workspace.run, workspace.memory, workspace.seats, batch, bucket
         outputs = self.model.run(*args, taps=taps, shared=shared, read=read)
         workspace.seats = outputs.seats
-        return batch, outputs
+        return outputs
 
     def _settle(
         self, workspace: Workspace, batch: jax.Array, outputs: LayerOutputs, decode_only: bool, verifies: bool
@@ -173,22 +192,47 @@ class Runner:
             self.drafter.absorb(workspace, batch, outputs, decode_only)
         return verdicts
 
+    def _fed_tokens(self, workspace: Workspace, batch: jax.Array, bucket: Bucket) -> jax.Array:
+        program = ("fed tokens", bucket.rows), partial(fed_tokens, rows=bucket.rows)
+        return jax.copy_to_host_async(workspace.run(*program, *workspace.seats[:2], batch))
+
+    def _masks(self, needs: Needs, requests: list[Request], fed: jax.Array | None) -> np.ndarray | None:
+        """One for each row, and then open ones that pad the last slice."""
+        if Stage.MASK not in needs.stages:
+            return None
+        buckets = self._sampler.buckets(needs)
+        whole = (len(requests) - 1) // buckets[-1] * buckets[-1]
+        masks = open_masks(whole + smallest_fit(buckets, len(requests) - whole), self._vocab_size)
+        if needs.purpose is Purpose.DRAW:
+            fill_for_draws(masks, requests, () if fed is None else np.asarray(fed).tolist())
+        else:
+            fill_for_scores(masks, requests)
+        return masks
+
     def _read(
-        self, workspace: Workspace, purpose: Purpose, rows: list[int], requests: list[Request]
+        self,
+        workspace: Workspace,
+        needs: Needs,
+        rows: list[int],
+        requests: list[Request],
+        masks: np.ndarray | None,
     ) -> Iterator[Readout]:
-        needs = self._sampler.needs(purpose, set(requests))
         buckets = self._sampler.buckets(needs)
         for start in range(0, len(rows), buckets[-1]):
             some = slice(start, start + buckets[-1])
-            results = self._sample(workspace, rows[some], smallest_fit(buckets, len(rows[some])), needs)
-            yield Readout(purpose, requests[some], *jax.copy_to_host_async(results))
+            size = smallest_fit(buckets, len(rows[some]))
+            results = self._sample(workspace, rows[some], size, needs, None if masks is None else masks[some])
+            yield Readout(needs.purpose, requests[some], *jax.copy_to_host_async(results))
 
     def _sample(
-        self, workspace: Workspace, rows: list[int], size: int, needs: Needs
+        self, workspace: Workspace, rows: list[int], size: int, needs: Needs, masks: np.ndarray | None = None
     ) -> tuple[jax.Array | None, Report | None]:
+        uploaded = None
+        if Stage.MASK in needs.stages:  # first, so that they travel while the head runs
+            uploaded = self._programs.put(open_masks(size, self._vocab_size) if masks is None else masks)
         logits, targets = self.model.logits(workspace.run, workspace.memory, rows, size, self._vocab_size)
         workspace.seats, tokens, report = self._sampler.sample(
-            workspace.run, logits, workspace.seats, targets, needs
+            workspace.run, logits, workspace.seats, targets, needs, uploaded
         )
         return tokens, report
 

@@ -10,6 +10,7 @@ from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.kv_bundle import KVBundle
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.system.progress import waiting
+from jaxinfer.verify.grammars import constrained_traffic, first_invalid, why_no_grammars
 from jaxinfer.verify.new_process import NewProcess
 from jaxinfer.verify.other_engines import in_a_changed_process, with_other_sizes
 from jaxinfer.verify.own_prompts import OwnPrompts
@@ -183,6 +184,33 @@ def _speculation(first: Trial, second: Trial) -> Row:
     )
 
 
+def grammars_row(subject: Subject) -> tuple[Row, Trial | None]:
+    """The row so far, and the trial that `with_speculation_switched` compares with."""
+    name = "grammars: alone, preempted, scored, with speculation switched"
+    if reason := why_no_grammars(subject):
+        return Row(name, None, reason), None
+    traffic = constrained_traffic(subject)
+    base, alone = subject.run(traffic), subject.run(traffic, seats=1)
+    crowded = [_behind_a_stranger(subject, *request) for request in zip(*traffic[:2], strict=True)]
+    preemptions = sum(trial.stats.preemptions for trial in crowded)
+    difference = (
+        first_invalid(subject, base)
+        or base.difference(alone)
+        or first_difference(base.results, [trial.results[-1] for trial in crowded])
+        or _scored(subject, traffic, base).difference
+    )
+    return Row(name, preemptions > 0, f"{preemptions} preemptions", difference), base
+
+
+def with_speculation_switched(row: Row, base: Trial | None, subject: Subject) -> Row:
+    if base is None:
+        return row
+    trial = subject.run(constrained_traffic(subject), seats=min(4, subject.layout.limits.seats))
+    occurred = row.occurred and base.stats.drafted_tokens + trial.stats.drafted_tokens > 0
+    _, _, drafts, difference = _speculation(base, trial)
+    return Row(row.disturbance, occurred, f"{row.evidence}, {drafts}", row.difference or difference)
+
+
 def check_contract(
     model: str, options: dict[str, Any], own: OwnPrompts | None = None
 ) -> Generator[Row, None, None]:
@@ -221,6 +249,8 @@ def check_contract(
             row = _sharing(subject, traffic)
         yield row
 
+        with waiting("Running requests that have grammars"):
+            row, constrained = grammars_row(subject)
         with waiting("Running the requests with and without speculation"):
             # A lookup is soon right among these requests, but a drafter may need longer.
             guessable = guessable_traffic(subject.vocab_size, subject.logprobs, 48 if drafter else 20)
@@ -230,8 +260,10 @@ def check_contract(
             subject = Subject(model, options | {"speculative_config": None if drafter else _NGRAM})
             # With few requests at once, the drafts fit in buckets that are compiled already.
             switched = subject.run(traffic.plus(guessable), seats=min(4, subject.layout.limits.seats))
+            row = with_speculation_switched(row, constrained, subject)
             del subject
         yield _speculation(as_given, switched)
+        yield row
 
         yield from _compared(resized, base, "Compiling and running with other sizes and devices")
         yield from _compared(changed, base, _IN_NEW_PROCESS)

@@ -35,7 +35,11 @@ def sample_bytes(format):
     sample = CompletionOutput(0, "é", [9], 0.0, logprobs, "length")
     sample.later_field = logprobs[0][9].later_field = None
     result = RequestOutput("5", "Caf", [3, 4], None, [sample], True, 16, derive_seed(0, 0), "")
-    first = {"index": 0, "id": "a"} | result_fields(result) | run_fields(format, SETTINGS, PARTS)
+    first = (
+        {"index": 0, "id": "a"}
+        | result_fields(result, result.fingerprint)
+        | run_fields(format, SETTINGS, PARTS)
+    )
     second = {"index": 1, "id": 2} | error_fields(bad, "The prompt is empty.")
     return encode(sample_stamp(format) | first) + encode(sample_stamp(format) | second)
 

@@ -44,7 +44,15 @@ def test_every_disturbance_occurs_and_moves_no_bit_of_our_requests_or_the_users(
     _, *rows, verdict = capsys.readouterr().out.splitlines()
     same, skipped, on_cpu = ["yes", "same"], ["skipped"], jax.default_backend() == "cpu"
     sharing = skipped if on_cpu else same
-    assert [row[70:88].split() for row in rows] == [same] * 7 + [sharing, same, same, skipped, skipped, same]
+    assert [row[70:88].split() for row in rows] == [same] * 7 + [
+        sharing,
+        same,
+        same,
+        same,
+        skipped,
+        skipped,
+        same,
+    ]
     assert rows[7].startswith("prefixes read once") and rows[-1].startswith("a new process")
     assert re.search("and [1-3] of your 4 requests", rows[6])  # one ends at its first token
     assert rows[-2].endswith("it takes 2 devices, not 1")
@@ -66,7 +74,7 @@ def test_the_command_splits_a_cpu_by_itself_and_takes_a_drafter(tiny_model, tmp_
     done = subprocess.run(command, env=environment | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     verdicts = [row[70:88].split() for row in done.stdout.splitlines()[1:-1]]
-    assert verdicts == [["yes", "same"]] * 7 + [["skipped"]] + [["yes", "same"]] * 5
+    assert verdicts == [["yes", "same"]] * 7 + [["skipped"]] + [["yes", "same"]] * 6
     for evidence in ("speculation switched off", "weights in 2 parts", "KV written in 2 pools"):
         assert evidence in done.stdout
 

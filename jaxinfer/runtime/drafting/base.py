@@ -64,6 +64,12 @@ class Drafter(ABC):
             workspace.seats = self._sampler.sample(workspace.run, logits, workspace.seats, targets, needs)[0]
 
 
+def fed_tokens(computed: jax.Array, tokens: jax.Array, batch: jax.Array, *, rows: int) -> jax.Array:
+    """Each row's token, drafts among them. The pass gives them too, but too late to make masks from."""
+    step = StepRows(batch, computed, rows, decode_only=True)
+    return tokens[step.seat, step.position]
+
+
 def accept(
     computed: jax.Array, tokens: jax.Array, batch: jax.Array, targets: Targets, fed: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

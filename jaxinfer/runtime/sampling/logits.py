@@ -45,6 +45,16 @@ def tempered(logits: jax.Array, options: jax.Array, targets: Targets) -> jax.Arr
     return jnp.where((temperature == 0) | (temperature == 1), logits, scaled)
 
 
+def _unpacked(masks: jax.Array, vocab_size: int) -> jax.Array:
+    bits = masks[:, :, None] >> jnp.arange(32, dtype=jnp.int32)
+    return (bits & 1).reshape(len(masks), -1)[:, :vocab_size] == 1
+
+
+def keep_masked(logits: jax.Array, masks: jax.Array) -> jax.Array:
+    """Grammars. The host makes a mask for each row, where token t is bit t % 32 of int32 number t // 32."""
+    return _only(_unpacked(masks, logits.shape[1]), logits)
+
+
 def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets: Targets) -> jax.Array:
     """allowed_token_ids, logit_bias, min_tokens and bad_words."""
     rows, vocab_size = logits.shape
@@ -56,8 +66,7 @@ def constrain(logits: jax.Array, options: jax.Array, tokens: jax.Array, targets:
     def listed(ids: jax.Array, count_column: int, applies: jax.Array | bool = True) -> jax.Array:
         return jnp.where((jnp.arange(ids.shape[1]) < read(count_column)) & applies, ids, vocab_size)
 
-    bits = read(Option.ALLOWED, -(-vocab_size // 32))[:, :, None] >> jnp.arange(32)
-    allowed = (bits & 1).reshape(rows, -1)[:, :vocab_size] == 1
+    allowed = _unpacked(read(Option.ALLOWED, -(-vocab_size // 32)), vocab_size)
     logits = _only(allowed | (read(Option.HAS_ALLOWED) == 0), logits)
 
     biased = listed(read(Option.BIAS_IDS, MAX_LOGIT_BIAS), Option.BIAS_COUNT)

@@ -23,6 +23,7 @@ TOP_BUCKETS = (1, 20, 128, 1024)
 
 
 class Stage(IntFlag):
+    MASK = auto()
     CONSTRAIN = auto()
     PENALISE = auto()
     MIN_P = auto()
@@ -65,6 +66,7 @@ class Sampler:
             if p.repetition_penalty != 1 or p.frequency_penalty or p.presence_penalty
         ]
         wanted = Stage.PENALISE * bool(penalised)
+        wanted |= Stage.MASK * any(p.structured_outputs for p in params)
         wanted |= Stage.CONSTRAIN * any(
             p.allowed_token_ids or p.logit_bias or p.min_tokens or p.bad_words for p in params
         )
@@ -95,8 +97,15 @@ class Sampler:
         return ((rows, needs) for needs in variety for rows in dict.fromkeys(self.buckets(needs)))
 
     def sample(
-        self, run: RunProgram, raw: jax.Array, seats: Seats, targets: Targets, needs: Needs
+        self,
+        run: RunProgram,
+        raw: jax.Array,
+        seats: Seats,
+        targets: Targets,
+        needs: Needs,
+        masks: jax.Array | None = None,
     ) -> tuple[Seats, jax.Array | None, Report | None]:
+        """A drafter gives no masks, since it draws before the host has read the tokens that they follow."""
         rows, logits, tokens = raw.shape[0], raw, None
 
         def apply(stage: Stage, function: Any, **constants: Any) -> jax.Array:
@@ -105,6 +114,8 @@ class Sampler:
             key = function.__name__, rows, *constants.values()
             return run(key, partial(function, **constants), logits, seats.options, seats.tokens, targets)
 
+        if masks is not None:
+            logits = run(("keep_masked", rows), stages.keep_masked, logits, masks)
         logits = apply(Stage.CONSTRAIN, stages.constrain)
         logits = apply(Stage.PENALISE, stages.penalise, history=smallest_fit(self._histories, needs.history))
         if needs.purpose is Purpose.SCORE_OUTPUT:

@@ -1,0 +1,130 @@
+"""Compiles requests' grammars with llguidance, on threads that no step waits for."""
+
+import json
+import re
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+
+import llguidance
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from jaxinfer.options.structured import StructuredOutputsParams
+from jaxinfer.text import grammar_source as sources
+from jaxinfer.text.structural_tags import tag_grammar
+from jaxinfer.text.tokenizer import Tokenizer
+from jaxinfer.text.vocabulary import Vocabulary
+
+# What a constrained output's fingerprint adds. Raise ours with any change to a mask.
+VERSIONS = {"llguidance": llguidance.__version__, "masks": 1}
+
+# They count work and not time, so one that is reached is reached in every run.
+_LIMITS = LLParserLimits(
+    initial_lexer_fuel=10_000_000, step_lexer_fuel=4_000_000, step_max_items=500_000, verbose_errors=False
+)
+# Where only one text can follow, llguidance would allow only the tokenizer's own tokens for it. Those may
+# spell another text, as after Unicode normalisation, or even be EOS.
+_ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
+# The keyword of a JSON schema that llguidance means by a message that does not name it.
+_KEYWORDS = {
+    "Resource '|Pointer '|Anchor '|URI|circular ref": "$ref, which must point into the schema itself",
+    "patternProperty": "patternProperties",
+    "regex": "pattern",
+}
+_REMEMBERED = 128
+
+
+class Grammars:
+    """The grammars of one model. Any thread may use it, and it costs nothing until one does."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], seats: int) -> None:
+        self._model, self._lock = (tokenizer, vocab_size, eos_ids), threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        # Threads start only when all others are busy, so this many means that none waits for a slow one.
+        self.compilers = ThreadPoolExecutor(seats + 64, "jaxinfer-grammar")
+        self.start_compiling = lru_cache(_REMEMBERED)(lambda params: Grammar(self, params))
+
+    def vocabulary(self) -> Vocabulary:
+        with self._lock:
+            self._vocabulary = self._vocabulary or Vocabulary(*self._model)
+            return self._vocabulary
+
+
+class Grammar:
+    """Makes a matcher for each sample. Copies of one would share a cache, and so each other's limits."""
+
+    vocabulary: Vocabulary
+    masks_before_marker: dict[bytes, np.ndarray]
+
+    def __init__(self, owner: Grammars, params: StructuredOutputsParams) -> None:
+        self._params, self._compilers = params, owner.compilers
+        self.marker = (params.start_after or "").encode()
+        self._source, self._unused = "", list[LLMatcher]()
+        self.refusal: Future[str | None] = self._compilers.submit(self._compile, owner)
+
+    def check(self) -> None:
+        """Waits until it is compiled."""
+        if refusal := self.refusal.result():
+            raise ValueError(refusal)
+
+    @property
+    def is_refused(self) -> bool:
+        return self.refusal.done() and bool(self.refusal.exception() or self.refusal.result())
+
+    def order_matcher(self) -> Future[LLMatcher]:
+        """Only once it is compiled. The first sample gets the matcher that was made to check it."""
+        ready: Future[LLMatcher] = Future()
+        try:
+            ready.set_result(self._unused.pop())
+        except IndexError:
+            return self._compilers.submit(self.new_matcher)
+        return ready
+
+    def new_matcher(self) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary.trie, self._source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # the first mask is often the slowest, and shows if nothing can match
+        return matcher
+
+    def _compile(self, owner: Grammars) -> str | None:
+        self.vocabulary = owner.vocabulary()
+        if self.marker:
+            self.masks_before_marker = self.vocabulary.masks_before(self.marker)
+        try:
+            self._source = _lark(self._params, self.vocabulary) + _ANY_SPELLING
+        except ValueError as error:
+            cause = str(error)
+        else:
+            self._unused.append(matcher := self.new_matcher())
+            if not matcher.is_error():
+                return None
+            cause = _cause(matcher.get_error())
+        return (
+            f"structured_outputs.{self._params.kind} cannot be enforced: {cause}. Change or remove that part."
+        )
+
+
+def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
+    if params.regex:
+        return f"start: {sources.regex_terminal(params.regex)}"
+    if params.choice:
+        return sources.choice_grammar(params.choice)
+    if params.grammar:
+        return sources.own_grammar(params.grammar, vocabulary.added)
+    if params.structural_tag:
+        return tag_grammar(params, vocabulary.special)
+    schema = json.loads(params.json) if params.json else {"type": "object"}
+    return f"start: {sources.json_expression(schema, params)}"
+
+
+def _cause(message: str) -> str:
+    """llguidance's message in one line, without its excerpt of our Lark."""
+    if message.startswith("NoExtension"):
+        return "no output can match it"
+    message = " ".join(re.split(r"\n *\d+ \| |<non-verbose/>", message)[0].split())
+    _, in_schema, cause = message.partition("failed to compile JSON schema: ")
+    keyword = next((name for words, name in _KEYWORDS.items() if re.search(words, cause)), None)
+    cause = cause if in_schema else message
+    return f"{keyword}: " * bool(keyword) + (
+        cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
+    )

@@ -1,0 +1,80 @@
+"""Writes each kind of constraint as a grammar in llguidance's Lark."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from jaxinfer.options.structured import StructuredOutputsParams
+
+WHITESPACE = r"[ \t\n\r]{1,20}"  # enough to indent, and too little for a model to get lost in
+MAX_RULES = 2000  # with their groups. llguidance recurses through them, and would overflow its stack.
+
+_COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\\n])++/'
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("additionalProperties", "additionalItems", "items", "prefixItems", "allOf", "anyOf", "oneOf")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text)
+
+
+def regex_terminal(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern)}/"
+
+
+def choice_grammar(choices: tuple[str, ...]) -> str:
+    """One terminal, since a parser has room for far fewer alternatives than a lexer."""
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}"
+
+
+def json_expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:
+    """Changes `schema`. llguidance reads its options from the key "x-guidance", where a user may set some."""
+    options = schema.setdefault("x-guidance", {})
+    if not isinstance(options, dict):
+        raise ValueError("x-guidance must be an object")
+    if params.disable_any_whitespace:
+        options |= {"whitespace_flexible": False, "whitespace_pattern": None}
+    elif params.whitespace_pattern or "whitespace_flexible" not in options:
+        options["whitespace_pattern"] = params.whitespace_pattern or options.get(
+            "whitespace_pattern", WHITESPACE
+        )
+    if params.disable_additional_properties:
+        for part in _parts(schema):
+            if "properties" in part or "patternProperties" in part:
+                part.setdefault("additionalProperties", False)
+    return f"%json {json.dumps(schema)}"
+
+
+def _parts(schema: Any) -> Iterator[dict[str, Any]]:
+    """A schema and those inside it. A `const` or an `enum` may look like one, and is left alone."""
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _parts(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in schema.items():
+            if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+                yield from _parts(list(value.values()))
+            elif keyword in _SCHEMAS:
+                yield from _parts(value)
+
+
+def own_grammar(text: str, added_tokens: Mapping[str, int]) -> str:
+    """From a user's Lark or GBNF. Lark may name any added token, as <think>, even one that is plain text."""
+    try:
+        lark = any_to_lark(text)
+    except Exception as error:  # the converter raises no narrower class
+        raise ValueError(f"it is neither Lark, which has a rule `start:`, nor GBNF ({error})") from None
+
+    bare = re.sub(_COMMENT_OR_LITERAL, "", lark)
+    if (count := len(re.findall(r"[:(\[]", bare))) > MAX_RULES:
+        raise ValueError(f"it has {count} rules and groups, and the limit is {MAX_RULES}")
+
+    def by_id(found: re.Match[str]) -> str:
+        return f"<[{added_tokens[found[0]]}]>" if found[0] in added_tokens else found[0]
+
+    return re.sub(rf"{_COMMENT_OR_LITERAL}|<[^<>\s]+>", by_id, lark)
