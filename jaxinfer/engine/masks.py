@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from jaxinfer.engine.request import Request
-from jaxinfer.text.guide import Guide, Path, fill_masks
+from jaxinfer.text.guide import Guide, Walk, fill_masks
 
 
 def fill_for_draws(masks: np.ndarray, requests: list[Request], fed: Sequence[int]) -> None:
@@ -14,26 +14,26 @@ def fill_for_draws(masks: np.ndarray, requests: list[Request], fed: Sequence[int
 
     A draft that its mask forbids cannot be drawn, so it is rejected like any other wrong one.
     """
-    paths, forks = [], []
+    walks, forks = [], []
     for request, guide, rows in _guided(requests):
         for token in request.token_ids[request.asked.prompt_length + guide.followed :]:
             guide.follow(token)
         if len(rows) == 1:
-            paths.append(Path(guide, rows))
+            walks.append(Walk(guide, rows))
         else:
             forks.append((guide, fork := guide.fork()))
-            paths.append(Path(fork, rows, fed[rows.start + 1 : rows.stop]))
-    fill_masks(masks, paths)
+            walks.append(Walk(fork, rows, fed[rows.start + 1 : rows.stop]))
+    fill_masks(masks, walks)
     for guide, fork in forks:
         guide.recover_from(fork)
 
 
 def fill_for_scores(masks: np.ndarray, requests: list[Request]) -> None:
-    paths = []
+    walks = []
     for request, guide, rows in _guided(requests):
         start = request.asked.prompt_length + guide.followed
-        paths.append(Path(guide, rows, request.token_ids[start : start + len(rows)]))
-    fill_masks(masks, paths)
+        walks.append(Walk(guide, rows, request.token_ids[start : start + len(rows)]))
+    fill_masks(masks, walks)
 
 
 def _guided(requests: list[Request]) -> Iterator[tuple[Request, Guide, range]]:

@@ -16,7 +16,7 @@ from jaxinfer.runtime.seats import MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.grammar import Grammar, Grammars
-from jaxinfer.text.guide import Guide, Path, fill_masks
+from jaxinfer.text.guide import Guide, Walk, fill_masks
 from jaxinfer.text.vocabulary import open_masks
 
 Prompt = str | list[int]
@@ -110,7 +110,7 @@ class Intake:
             return None
         ids = self.in_vocabulary("The continuation", continuation)
         masks, guide = open_masks(len(ids), self._vocab_size), Guide(grammar)
-        fill_masks(masks, [Path(guide, range(len(ids)), ids)])
+        fill_masks(masks, [Walk(guide, range(len(ids)), ids)])
         return masks
 
     def _token_ids(self, name: str, prompt: Prompt, most: int, add_special_tokens: bool) -> array:

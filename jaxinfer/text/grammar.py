@@ -3,8 +3,10 @@
 import json
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from typing import TypeVar
 
 import llguidance
 import numpy as np
@@ -16,13 +18,23 @@ from jaxinfer.text.structural_tags import tag_grammar
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.text.vocabulary import Vocabulary
 
+T = TypeVar("T")
+
 # What a constrained output's fingerprint adds. Raise ours with any change to a mask.
 VERSIONS = {"llguidance": llguidance.__version__, "masks": 1}
 
 # They count work and not time, so one that is reached is reached in every run.
 _LIMITS = LLParserLimits(
-    initial_lexer_fuel=10_000_000, step_lexer_fuel=4_000_000, step_max_items=500_000, verbose_errors=False
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=4_000_000,
+    step_max_items=500_000,
+    max_items_in_row=50_000,
+    verbose_errors=False,
 )
+# The compiler recurses along chains of rules and of $refs, and the longest that we take would overflow a
+# usual stack. Only the part that is used takes memory.
+_STACK_BYTES = 2**28
+_stack_size_lock = threading.Lock()
 # Where only one text can follow, llguidance would allow only the tokenizer's own tokens for it. Those may
 # spell another text, as after Unicode normalisation, or even be EOS.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
@@ -42,8 +54,16 @@ class Grammars:
         self._model, self._lock = (tokenizer, vocab_size, eos_ids), threading.Lock()
         self._vocabulary: Vocabulary | None = None
         # Threads start only when all others are busy, so this many means that none waits for a slow one.
-        self.compilers = ThreadPoolExecutor(seats + 64, "jaxinfer-grammar")
+        self._compilers = ThreadPoolExecutor(seats + 64, "jaxinfer-grammar")
         self.start_compiling = lru_cache(_REMEMBERED)(lambda params: Grammar(self, params))
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        with _stack_size_lock:  # Python has one setting for all new threads
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                return self._compilers.submit(work)
+            finally:
+                threading.stack_size(usual)
 
     def vocabulary(self) -> Vocabulary:
         with self._lock:
@@ -58,10 +78,10 @@ class Grammar:
     masks_before_marker: dict[bytes, np.ndarray]
 
     def __init__(self, owner: Grammars, params: StructuredOutputsParams) -> None:
-        self._params, self._compilers = params, owner.compilers
+        self._params, self._owner = params, owner
         self.marker = (params.start_after or "").encode()
         self._source, self._unused = "", list[LLMatcher]()
-        self.refusal: Future[str | None] = self._compilers.submit(self._compile, owner)
+        self.refusal: Future[str | None] = owner.in_background(self._compile)
 
     def check(self) -> None:
         """Waits until it is compiled."""
@@ -78,16 +98,16 @@ class Grammar:
         try:
             ready.set_result(self._unused.pop())
         except IndexError:
-            return self._compilers.submit(self.new_matcher)
+            return self._owner.in_background(self._new_matcher)
         return ready
 
-    def new_matcher(self) -> LLMatcher:
+    def _new_matcher(self) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary.trie, self._source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # the first mask is often the slowest, and shows if nothing can match
         return matcher
 
-    def _compile(self, owner: Grammars) -> str | None:
-        self.vocabulary = owner.vocabulary()
+    def _compile(self) -> str | None:
+        self.vocabulary = self._owner.vocabulary()
         if self.marker:
             self.masks_before_marker = self.vocabulary.masks_before(self.marker)
         try:
@@ -95,7 +115,7 @@ class Grammar:
         except ValueError as error:
             cause = str(error)
         else:
-            self._unused.append(matcher := self.new_matcher())
+            self._unused.append(matcher := self._new_matcher())
             if not matcher.is_error():
                 return None
             cause = _cause(matcher.get_error())
@@ -121,10 +141,12 @@ def _cause(message: str) -> str:
     """llguidance's message in one line, without its excerpt of our Lark."""
     if message.startswith("NoExtension"):
         return "no output can match it"
-    message = " ".join(re.split(r"\n *\d+ \| |<non-verbose/>", message)[0].split())
+    message = " ".join(re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[0].split())
     _, in_schema, cause = message.partition("failed to compile JSON schema: ")
     keyword = next((name for words, name in _KEYWORDS.items() if re.search(words, cause)), None)
     cause = cause if in_schema else message
+    if re.search("fuel|precomputation|u16::MAX", cause):
+        cause = f"it is too complex ({cause})"
     return f"{keyword}: " * bool(keyword) + (
         cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
     )

@@ -11,7 +11,6 @@ from llguidance.gbnf_to_lark import any_to_lark
 from jaxinfer.options.structured import StructuredOutputsParams
 
 WHITESPACE = r"[ \t\n\r]{1,20}"  # enough to indent, and too little for a model to get lost in
-MAX_RULES = 2000  # with their groups. llguidance recurses through them, and would overflow its stack.
 
 _COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\\n])++/'
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -23,6 +22,8 @@ def quoted(text: str) -> str:
 
 
 def regex_terminal(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise ValueError("the regex ends with a lone backslash")
     return f"/{regex_to_lark(pattern)}/"
 
 
@@ -70,9 +71,8 @@ def own_grammar(text: str, added_tokens: Mapping[str, int]) -> str:
     except Exception as error:  # the converter raises no narrower class
         raise ValueError(f"it is neither Lark, which has a rule `start:`, nor GBNF ({error})") from None
 
-    bare = re.sub(_COMMENT_OR_LITERAL, "", lark)
-    if (count := len(re.findall(r"[:(\[]", bare))) > MAX_RULES:
-        raise ValueError(f"it has {count} rules and groups, and the limit is {MAX_RULES}")
+    if re.search(r"\btemperature\s*=", re.sub(_COMMENT_OR_LITERAL, "", lark)):
+        raise ValueError("a rule cannot have a temperature of its own")
 
     def by_id(found: re.Match[str]) -> str:
         return f"<[{added_tokens[found[0]]}]>" if found[0] in added_tokens else found[0]

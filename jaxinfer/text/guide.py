@@ -80,12 +80,12 @@ class Guide:
     def recover_from(self, fork: "Guide") -> None:
         """The two share a lexer, which is spoilt if a draft drove it to a limit."""
         if fork.matcher.is_error() and not self.matcher.is_error():
-            self._matcher = self.grammar.new_matcher()
+            self._matcher = self.grammar.order_matcher().result()
             for token in self._matched:
                 self._matcher.consume_token(token)
 
 
-class Path(NamedTuple):
+class Walk(NamedTuple):
     """A guide's masks go in `rows`. After each, it is given the next of `tokens`, if one is left."""
 
     guide: Guide
@@ -93,13 +93,13 @@ class Path(NamedTuple):
     tokens: Sequence[int] = ()
 
 
-def fill_masks(masks: np.ndarray, paths: list[Path]) -> None:
-    """`masks` starts open. The paths advance side by side, on llguidance's threads."""
+def fill_masks(masks: np.ndarray, walks: list[Walk]) -> None:
+    """`masks` starts open. The walks advance side by side, on llguidance's threads."""
     depth = 0
-    while paths := [path for path in paths if depth < len(path.rows)]:
-        if asked := [(p.guide.matcher, p.rows[depth]) for p in paths if p.guide.phase is Phase.MATCHING]:
-            fill_next_token_bitmask_par(paths[0].guide.grammar.vocabulary.threads, asked, masks)
-        for guide, rows, tokens in paths:
+    while walks := [walk for walk in walks if depth < len(walk.rows)]:
+        if asked := [(w.guide.matcher, w.rows[depth]) for w in walks if w.guide.phase is Phase.MATCHING]:
+            fill_next_token_bitmask_par(walks[0].guide.grammar.vocabulary.threads, asked, masks)
+        for guide, rows, tokens in walks:
             guide.complete_mask(mask := masks[rows[depth]])
             if depth < len(tokens):
                 if not allows(mask, tokens[depth]):

@@ -150,11 +150,11 @@ def test_an_empty_mask_ends_that_request_alone(subject_for, together, method, op
     assert "No token could be drawn under structured_outputs" in caplog.text
 
 
-@pytest.mark.parametrize("stage", ["_compile", "new_matcher"])
+@pytest.mark.parametrize("stage", ["_compile", "_new_matcher"])
 def test_a_slow_grammar_holds_up_no_other_request(plain, together, monkeypatch, stage):
     """The slow one compiles only once the others have ended, so waiting for it would never end."""
     slow, release = constrained(0, {"n": 2}, choice=[stage]), threading.Event()
-    if stage == "new_matcher":
+    if stage == "_new_matcher":
         generate(plain, PROMPTS[:1], slow)  # so that only its samples' matchers are left to make
     work = getattr(Grammar, stage)
 
