@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 NAMES = {
-    "bench": "standard peer async cpu kv speculation speculation-cpu start server gsm8k perplexity",
+    "bench": "standard peer async cpu kv speculation speculation-cpu start server gsm8k perplexity "
+    "structured schemas",
     "tune": "tiles profile collectives",
 }
 

@@ -14,6 +14,8 @@ from jaxinfer.engine.page_pool import PagePool, extend_hashes
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.stats import Stats
 
+MOST_PASSED = 4096  # requests that wait for their grammars, before the rest of the queue waits too
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -104,7 +106,7 @@ class Scheduler:
         return step
 
     def next_in_line(self) -> Iterator[Request]:
-        return islice(self.waiting, self.limits.seats)
+        return islice(self.waiting, MOST_PASSED)
 
     def _is_ready(self, request: Request) -> bool:
         """Others pass a request whose grammar is still compiling."""

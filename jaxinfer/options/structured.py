@@ -10,6 +10,8 @@ from jaxinfer.options.values import Reader, as_bool, as_text, is_collection, pla
 
 KINDS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 MAX_CHARS = 2**20
+MAX_GRAMMAR_CHARS = 2**18
+MAX_REGEX_CHARS = 2**15  # compiling one can take time that grows with its square
 MAX_DEPTH = 100  # of JSON's objects and arrays
 MAX_MARKER_CHARS = 64
 
@@ -19,7 +21,7 @@ def _check_size(name: str, size: int, limit: int = MAX_CHARS) -> None:
         raise ValueError(f"{name} has {size} characters. Shorten it to {limit}.")
 
 
-def _text(limit: int = MAX_CHARS) -> Reader:
+def _text(limit: int) -> Reader:
     def read(name: str, value: Any) -> str:
         if not (text := as_text(name, value)):
             raise ValueError(f"{name} is empty. Give some text, or leave it unset.")
@@ -69,14 +71,14 @@ class StructuredOutputsParams:
 
     json: str | None = checked_field(None, _json_object)
     json_object: bool = checked_field(False, as_bool)
-    regex: str | None = checked_field(None, _text())
+    regex: str | None = checked_field(None, _text(MAX_REGEX_CHARS))
     choice: tuple[str, ...] | None = checked_field(None, _choices)
-    grammar: str | None = checked_field(None, _text())  # Lark or GBNF
+    grammar: str | None = checked_field(None, _text(MAX_GRAMMAR_CHARS))  # Lark or GBNF
     structural_tag: str | None = checked_field(None, _json_object)
     # These three apply to JSON, wherever it is asked for.
     disable_any_whitespace: bool = checked_field(False, as_bool)
     disable_additional_properties: bool = checked_field(False, as_bool)
-    whitespace_pattern: str | None = checked_field(None, _text())
+    whitespace_pattern: str | None = checked_field(None, _text(MAX_REGEX_CHARS))
     # The output is free until it has written this, such as the "</think>" that ends its reasoning.
     start_after: str | None = checked_field(None, _text(MAX_MARKER_CHARS))
 

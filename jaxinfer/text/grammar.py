@@ -35,14 +35,15 @@ _LIMITS = LLParserLimits(
 # usual stack. Only the part that is used takes memory.
 _STACK_BYTES = 2**28
 _stack_size_lock = threading.Lock()
-# Where only one text can follow, llguidance would allow only the tokenizer's own tokens for it. Those may
-# spell another text, as after Unicode normalisation, or even be EOS.
+# Where only one text can follow, llguidance would tokenise all of it in each step, and allow only its first
+# token. A long text would stall the batch, and the token may spell another text, or even be EOS.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
 # The keyword of a JSON schema that llguidance means by a message that does not name it.
 _KEYWORDS = {
-    "Resource '|Pointer '|Anchor '|URI|circular ref": "$ref, which must point into the schema itself",
+    "Resource '|Pointer '|Anchor '|URI": "$ref, which must point into the schema itself",
+    "circular ref": "$ref",
     "patternProperty": "patternProperties",
-    "regex": "pattern",
+    "regex parse error|invalid regex": "pattern",
 }
 _REMEMBERED = 128
 
@@ -52,6 +53,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int], seats: int) -> None:
         self._model, self._lock = (tokenizer, vocab_size, eos_ids), threading.Lock()
+        self.seats = seats
         self._vocabulary: Vocabulary | None = None
         # Threads start only when all others are busy, so this many means that none waits for a slow one.
         self._compilers = ThreadPoolExecutor(seats + 64, "jaxinfer-grammar")
@@ -81,6 +83,7 @@ class Grammar:
         self._params, self._owner = params, owner
         self.marker = (params.start_after or "").encode()
         self._source, self._unused = "", list[LLMatcher]()
+        self._orders: set[Future[LLMatcher]] = set()  # those under way
         self.refusal: Future[str | None] = owner.in_background(self._compile)
 
     def check(self) -> None:
@@ -92,14 +95,20 @@ class Grammar:
     def is_refused(self) -> bool:
         return self.refusal.done() and bool(self.refusal.exception() or self.refusal.result())
 
+    @property
+    def takes_orders(self) -> bool:
+        """Making more matchers at once than can be seated would only take memory, and others' threads."""
+        return len(self._orders) < self._owner.seats and self.refusal.done() and not self.is_refused
+
     def order_matcher(self) -> Future[LLMatcher]:
         """Only once it is compiled. The first sample gets the matcher that was made to check it."""
-        ready: Future[LLMatcher] = Future()
+        order: Future[LLMatcher] = Future()
         try:
-            ready.set_result(self._unused.pop())
+            order.set_result(self._unused.pop())
         except IndexError:
-            return self._owner.in_background(self._new_matcher)
-        return ready
+            self._orders.add(order := self._owner.in_background(self._new_matcher))
+            order.add_done_callback(self._orders.remove)
+        return order
 
     def _new_matcher(self) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary.trie, self._source, log_level=0, limits=_LIMITS)
@@ -141,7 +150,11 @@ def _cause(message: str) -> str:
     """llguidance's message in one line, without its excerpt of our Lark."""
     if message.startswith("NoExtension"):
         return "no output can match it"
-    message = " ".join(re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[0].split())
+    message = " ".join(
+        re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[
+            0
+        ].split()
+    )
     _, in_schema, cause = message.partition("failed to compile JSON schema: ")
     keyword = next((name for words, name in _KEYWORDS.items() if re.search(words, cause)), None)
     cause = cause if in_schema else message

@@ -24,7 +24,7 @@ def quoted(text: str) -> str:
 def regex_terminal(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise ValueError("the regex ends with a lone backslash")
-    return f"/{regex_to_lark(pattern)}/"
+    return f"/{regex_to_lark(pattern, use_ascii='d')}/"
 
 
 def choice_grammar(choices: tuple[str, ...]) -> str:
@@ -43,10 +43,15 @@ def json_expression(schema: dict[str, Any], params: StructuredOutputsParams) -> 
         options["whitespace_pattern"] = params.whitespace_pattern or options.get(
             "whitespace_pattern", WHITESPACE
         )
-    if params.disable_additional_properties:
-        for part in _parts(schema):
-            if "properties" in part or "patternProperties" in part:
-                part.setdefault("additionalProperties", False)
+    for part in _parts(schema):
+        if params.disable_additional_properties and ("properties" in part or "patternProperties" in part):
+            part.setdefault("additionalProperties", False)
+        least, required = part.get("minProperties"), part.get("required")
+        if isinstance(least, int | float) and least > max(
+            1, len(required) if isinstance(required, list) else 0
+        ):
+            # llguidance would count a key each time that it is written.
+            raise ValueError("minProperties above 1 needs as many names in required")
     return f"%json {json.dumps(schema)}"
 
 

@@ -35,7 +35,7 @@ class Guide:
 
     def is_ready(self) -> bool:
         """Asking orders its matcher, so a request that is far back in the queue holds none."""
-        if not self._ordered and self.grammar.refusal.done() and not self.grammar.is_refused:
+        if not self._ordered and self.grammar.takes_orders:
             self._ordered = self.grammar.order_matcher()
         return bool(self._ordered and self._ordered.done())
 

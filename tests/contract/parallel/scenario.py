@@ -31,8 +31,11 @@ def results(llm):
     preemptions = llm.stats.preemptions
     crowded = generate(llm, [[*LONG[:16], token] for token in range(4)], params(max_tokens=300))
     assert llm.stats.preemptions > preemptions
+    constrained = generate(
+        llm, [[7]], params(temperature=1, seed=1, n=2, structured_outputs={"regex": "[a-f]+"})
+    )
     digests = [llm.export_kv(prompt).digest for prompt in (LONG, [1, 2, 3])]
-    return repr((bits(mixed + hit + crossing + crowded), digests, llm.fingerprint))
+    return repr((bits(mixed + hit + crossing + crowded + constrained), digests, llm.fingerprint))
 
 
 def short_result(llm):

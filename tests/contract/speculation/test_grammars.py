@@ -15,12 +15,13 @@ from jaxinfer.options.speculative import METHODS
 from jaxinfer.sampling_params import StructuredOutputsParams
 from jaxinfer.text.grammar import Grammar
 from jaxinfer.verify.disturbances import grammars_row, with_speculation_switched
-from tests.contract.speculation.sizes import small_llm
+from jaxinfer.verify.subject import Subject
+from tests.contract.speculation.sizes import SIZES, small_llm
 from tests.support.helpers import bits, chosen_logprobs, generate, params, random_ids
 from tests.support.marks import EXHAUSTIVE_ON_A_CPU
 from tests.support.tiny import END_OF_TURN, EOS, SHAPE
 
-pytestmark = pytest.mark.gpu_structured
+on_gpu = pytest.mark.gpu_structured
 
 
 PET = {"name": {"type": "string", "maxLength": 5}, "tame": {"type": "boolean"}}
@@ -66,6 +67,7 @@ def together(subject_for):
     return generate(subject_for(None).llm, PROMPTS, PARAMS)
 
 
+@on_gpu
 def test_each_kind_gives_what_it_asks_for(together):
     for output, sampling, pattern in zip(together, PARAMS, PATTERNS, strict=True):
         for sample in output.outputs:
@@ -80,6 +82,7 @@ def test_each_kind_gives_what_it_asks_for(together):
 @pytest.mark.parametrize(
     "limits", [{"seats": 1}, {"overlap": False}, {"pages": 9}, {"step_rows": 7}], ids=str
 )
+@on_gpu
 def test_no_schedule_moves_a_bit(subject_for, together, limits):
     llm = subject_for(None, **limits).llm
     before = llm.stats
@@ -94,7 +97,7 @@ def test_a_sample_of_n_is_a_request_with_its_seed_and_a_free_request_is_left_alo
     assert together[3].fingerprint == plain.fingerprint != together[0].fingerprint == together[1].fingerprint
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [pytest.param(m, marks=[on_gpu] * (m == "ngram")) for m in METHODS])
 def test_no_drafter_moves_a_bit(subject_for, together, method):
     llm = subject_for(method, pages=12).llm
     before = llm.stats
@@ -104,15 +107,16 @@ def test_no_drafter_moves_a_bit(subject_for, together, method):
     assert after.preemptions > before.preemptions
 
 
+@on_gpu
 def test_the_row_of_verify_passes_and_catches_masks_that_drafts_disturb(subject_for, monkeypatch):
     first = grammars_row(subject_for(None))
     row = with_speculation_switched(*first, subject_for("ngram"))
-    print(row)
     assert row.occurred and not row.difference
     monkeypatch.setattr("jaxinfer.text.guide.Guide.fork", lambda guide: guide)
     assert "constrained request" in with_speculation_switched(*first, subject_for("ngram")).difference
 
 
+@on_gpu
 def test_processed_logprobs_are_the_raw_ones_under_the_masks_and_scoring_repeats_them(tiny_model, plain):
     llm = small_llm(tiny_model, logprobs_mode="processed_logprobs")
     samples = [output.outputs[0] for output in generate(llm, PROMPTS, PARAMS)]
@@ -142,6 +146,7 @@ def test_processed_logprobs_are_the_raw_ones_under_the_masks_and_scoring_repeats
     ],
 )
 @pytest.mark.parametrize("method", [None, pytest.param("ngram", marks=EXHAUSTIVE_ON_A_CPU)])
+@on_gpu
 def test_an_empty_mask_ends_that_request_alone(subject_for, together, method, options, text, caplog):
     stuck = constrained(0, options, regex="abc")
     failed, other = generate(subject_for(method).llm, PROMPTS[:2], [stuck, PARAMS[1]])
@@ -152,8 +157,8 @@ def test_an_empty_mask_ends_that_request_alone(subject_for, together, method, op
 
 @pytest.mark.parametrize("stage", ["_compile", "_new_matcher"])
 def test_a_slow_grammar_holds_up_no_other_request(plain, together, monkeypatch, stage):
-    """The slow one compiles only once the others have ended, so waiting for it would never end."""
-    slow, release = constrained(0, {"n": 2}, choice=[stage]), threading.Event()
+    """The slow one compiles only once the others have ended, and has more samples than there are seats."""
+    slow, release = constrained(0, {"n": 6}, choice=[stage]), threading.Event()
     if stage == "_new_matcher":
         generate(plain, PROMPTS[:1], slow)  # so that only its samples' matchers are left to make
     work = getattr(Grammar, stage)
@@ -176,8 +181,16 @@ def test_a_slow_grammar_holds_up_no_other_request(plain, together, monkeypatch, 
 
     monkeypatch.setattr(Grammar, stage, held)
     first, others = asyncio.run(main())
-    assert [sample.text for sample in first.outputs] == [stage] * 2
+    assert [sample.text for sample in first.outputs] == [stage] * 6
     assert bits(others) == bits([together[0], together[3]])
+
+
+def test_without_a_tokenizer_a_grammar_is_refused_and_the_row_is_skipped(tiny_model):
+    subject = Subject(tiny_model, SIZES | {"skip_tokenizer_init": True})
+    with pytest.raises(ValueError, match="structured_outputs needs a tokenizer"):
+        generate(subject.llm, PROMPTS[:1], PARAMS[0])
+    row = with_speculation_switched(*grammars_row(subject), subject)
+    assert (row.occurred, row.evidence) == (None, "it takes a tokenizer")
 
 
 def test_a_refused_grammar_harms_no_engine(plain, together):

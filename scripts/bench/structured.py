@@ -1,0 +1,68 @@
+"""Time a decode step in which every request has a JSON schema of its own, against a plain step."""
+
+import time
+from argparse import ArgumentParser
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxinfer import LLM, SamplingParams
+from jaxinfer.llm import instance_of
+from jaxinfer.sampling_params import MAX_LOGIT_BIAS, StructuredOutputsParams
+from scripts.command import add_shape_flag, positive, report
+from scripts.workloads import DECODE_STEPS, prompt
+
+SETTLING_STEPS = 2  # the first steps follow a prefill, and may compile
+
+
+def step_times(llm: LLM, prompts: list[list[int]], params: list[SamplingParams]) -> np.ndarray:
+    """In ms, of the decode steps that every request was in."""
+    loop, ends = instance_of(llm).loop, []
+    loop.step_observer = lambda tokens: ends.append(time.perf_counter()) if tokens == len(prompts) else None
+    llm.generate(prompts, params, use_tqdm=False)
+    loop.step_observer = None
+    return 1e3 * np.diff(ends[SETTLING_STEPS:])
+
+
+def main(parser: ArgumentParser) -> None:
+    add_shape_flag(parser)
+    add = parser.add_argument
+    add("--schemas", type=Path, required=True, help="a folder of JSON schemas that ask for long outputs")
+    add("--tokenizer", default="ibm-granite/granite-4.0-350m", help="default: %(default)s")
+    add("--requests", type=positive, default=64)
+    add("--context", type=positive, default=1024)
+    add("--steps", type=positive, default=DECODE_STEPS)
+    add("--repeats", type=positive, default=2, help="a figure is the best of this many")
+    args = parser.parse_args()
+    files = sorted(args.schemas.rglob("*.json"))[: args.requests]
+    schemas = [StructuredOutputsParams(json=file.read_text("utf-8")) for file in files]
+    if len(set(schemas)) < args.requests:
+        parser.error(f"the first {args.requests} files in --schemas must be different schemas")
+
+    sizes = {"max_num_seqs": args.requests, "max_model_len": args.context + args.steps + 1}
+    llm = LLM(args.shape, load_format="dummy", tokenizer=args.tokenizer, **sizes)
+    # With cached prompts and no passing, the requests start and end together.
+    instance, prompts = instance_of(llm), [prompt(args.context) for _ in schemas]
+    instance.restart(replace(instance.description.layout.limits, lockstep=True))
+    llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+
+    # Random weights dwell in strings, where one mask serves many steps. A real model moves on sooner.
+    quotes = sorted(token for text, token in llm.get_tokenizer().get_vocab().items() if '"' in text)
+    for strings, bias in (("short", dict.fromkeys(quotes[:MAX_LOGIT_BIAS], 3.0)), ("long", None)):
+        common = [
+            SamplingParams(seed=i, max_tokens=args.steps + 1, logit_bias=bias) for i in range(len(schemas))
+        ]
+        free = [replace(params, ignore_eos=True) for params in common]
+        bound = [replace(params, structured_outputs=s) for params, s in zip(common, schemas, strict=True)]
+        runs = [[step_times(llm, prompts, params) for params in (free, bound)] for _ in range(args.repeats)]
+        plain, constrained = (min(times, key=np.mean) for times in zip(*runs, strict=True))
+        report(
+            f"{args.requests} x {args.context}, {strings} strings",
+            ratio=constrained.mean() / plain[: len(constrained)].mean(),
+            plain_ms=plain[: len(constrained)].mean(),
+            constrained_ms=constrained.mean(),
+            constrained_p99_ms=np.percentile(constrained, 99),
+            steps_with_all_open=len(constrained),
+            of_steps=len(plain),
+        )
