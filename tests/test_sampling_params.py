@@ -34,6 +34,7 @@ BAD_VALUES = {
         [1],
         dict.fromkeys(range(sampling_params.MAX_LOGIT_BIAS + 1), 1.0),
     ],
+    "structured_outputs": ["a+", {}, {1: 2}, {"regex": 1}, {"regex": "a", "choice": ["b"]}],
     "allowed_token_ids": [[], [-1], np.ones(2), np.ones((2, 2), int)],
     "ignore_eos": ["false", 2],
     "include_stop_str_in_output": ["no"],
@@ -145,7 +146,6 @@ def test_unknown_names_are_refused():
     [
         ("best_of", 2, 3),
         ("logits_processors", [], [print]),
-        ("structured_outputs", None, object()),
         ("truncate_prompt_tokens", None, 0),
         ("flat_logprobs", False, True),
         ("skip_clone", True, "yes"),

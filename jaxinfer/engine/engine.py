@@ -63,7 +63,7 @@ class Engine:
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            request.guide = request.asked.grammar and Guide(request.asked.grammar)
+            request.guide = Guide(request.asked.grammar) if request.asked.grammar else None
             self.unfinished.add(request)
             self.scheduler.add(request)
 

@@ -45,6 +45,8 @@ _KEYWORDS = {
     "patternProperty": "patternProperties",
     "regex parse error|invalid regex": "pattern",
 }
+# Where a message goes on to an excerpt of our Lark, or to what only llguidance's own callers can change.
+_MESSAGE_DETAILS = r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase"
 _REMEMBERED = 128
 
 
@@ -128,9 +130,8 @@ class Grammar:
             if not matcher.is_error():
                 return None
             cause = _cause(matcher.get_error())
-        return (
-            f"structured_outputs.{self._params.kind} cannot be enforced: {cause}. Change or remove that part."
-        )
+        name = f"structured_outputs.{self._params.kind}"
+        return f"{name} cannot be enforced: {_short(cause)}. Change or remove that part."
 
 
 def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
@@ -147,19 +148,18 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
 
 
 def _cause(message: str) -> str:
-    """llguidance's message in one line, without its excerpt of our Lark."""
+    """What llguidance's message means to a user."""
     if message.startswith("NoExtension"):
         return "no output can match it"
-    message = " ".join(
-        re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[
-            0
-        ].split()
-    )
+    message = re.split(_MESSAGE_DETAILS, message)[0]
+    if re.search("fuel|precomputation|u16::MAX", message):
+        return f"it is too complex ({message})"
     _, in_schema, cause = message.partition("failed to compile JSON schema: ")
-    keyword = next((name for words, name in _KEYWORDS.items() if re.search(words, cause)), None)
-    cause = cause if in_schema else message
-    if re.search("fuel|precomputation|u16::MAX", cause):
-        cause = f"it is too complex ({cause})"
-    return f"{keyword}: " * bool(keyword) + (
-        cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
-    )
+    keyword = next((f"{name}: " for words, name in _KEYWORDS.items() if re.search(words, cause)), "")
+    return keyword + cause if in_schema else message
+
+
+def _short(cause: str) -> str:
+    """It may quote the whole grammar, and the fault is named at one of its ends."""
+    line = " ".join(cause.split())
+    return line if len(line) < 400 else f"{line[:200]} ... {line[-200:]}"
