@@ -17,7 +17,7 @@ from jaxinfer import LLM, SamplingParams
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=12)
 args = parser.parse_args()
 
 GROUPS, SAMPLES = 4, 8

@@ -35,6 +35,11 @@ def with_gradient_of(plain: Function, exact: Function) -> Function:
     return _with_backward(exact, partial(_gradient, plain))
 
 
+def compiled_apart(jit: Callable[..., Any], function: Function) -> Function:
+    """For a caller with no `jit`. A bare `grad` would stage a jitted function, which forbids its options."""
+    return _with_backward(jit(function), jit(partial(_gradient, function)))
+
+
 def by_chunks(function: Function, size: int, width: int) -> Function:
     """Applies `function((weights, rows), (tables, rows' constants))`, which gives `width` floats for a row,
     to `size` rows at a time. The result takes a third constant: the number of rows that matter."""

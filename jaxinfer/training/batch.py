@@ -20,11 +20,12 @@ class Inputs(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """A row for each token of a continuation. Padding repeats the last."""
+    """A row for each token of a continuation. Padding repeats the last, with no grammar."""
 
     source: Any  # the row of the inputs that predicts it
     token: Any
     targets: Targets
+    allowed: Any  # the grammars' masks, or None if there is no grammar
 
 
 class Tables(NamedTuple):

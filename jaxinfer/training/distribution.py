@@ -19,6 +19,7 @@ from jaxinfer.training.batch import Scored, Tables
 def processed(logits: jax.Array, tables: Tables, scored: Scored, stages: Stage, wide: bool) -> jax.Array:
     """The engine's own stages. They choose what to keep by comparisons, so no gradient goes through that."""
     functions: dict[Stage, Any] = {
+        Stage.MASK: lambda logits, *_: filters.keep_masked(logits, scored.allowed),
         Stage.CONSTRAIN: filters.constrain,
         Stage.PENALISE: lambda *args: filters.penalise(*args, history=tables.tokens.shape[1]),
         Stage.MIN_P: filters.keep_min_p,

@@ -14,6 +14,8 @@ from jaxinfer.models.rope import rope_table
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.runtime.seats import Option, option_columns, options_width
 from jaxinfer.runtime.step_rows import Targets
+from jaxinfer.text.guide import Guide, Walk, fill_masks
+from jaxinfer.text.vocabulary import open_masks
 from jaxinfer.training.batch import Batch, Inputs, Scored, Tables
 from pallas_kernels.page_tree import PageTree
 
@@ -121,6 +123,7 @@ class Packer:
         rope = _rope_table(config.rope, config.head_dim, length, self._dtype)
         rope = rope.reshape(-1, page_size, config.head_dim)[tree.depth].reshape(share.rows, -1)
 
+        masks = self._masks(share) if Stage.MASK in stages else None
         columns, lengths, count = np.zeros((4, share.rows), np.int32), np.full(len(tokens), -1, np.int32), 0
         for seat, (request, path) in enumerate(zip(share.requests, paths, strict=True)):
             position = np.arange(request.asked.prompt_length, len(request.token_ids))
@@ -136,11 +139,21 @@ class Packer:
             share.first_place + seats,
             lengths,
             Inputs(tokens.ravel(), rope, tree),
-            Scored(source, token, Targets(seats, positions)),
+            Scored(source, token, Targets(seats, positions), masks),
             self._tables(share.requests, stages, len(tokens), length),
             stages,
             shards,
         )
+
+    def _masks(self, share: Share) -> np.ndarray:
+        masks, walks, row = open_masks(share.rows, self._config.vocab_size), [], 0
+        for request in share.requests:
+            asked, rows = request.asked, range(row, row + request.asked.room)
+            row = rows.stop
+            if asked.grammar and rows:
+                walks.append(Walk(Guide(asked.grammar), rows, request.token_ids[asked.prompt_length :]))
+        fill_masks(masks, walks)
+        return masks
 
     def _tables(self, requests: Sequence[Request], stages: Stage, seats: int, length: int) -> Tables:
         vocab_size = self._config.vocab_size

@@ -14,6 +14,7 @@ from jaxinfer.instance.instance import Instance
 from jaxinfer.instance.worker import tracing_settings
 from jaxinfer.options.values import as_int, refusal
 from jaxinfer.runtime.sampling.sampler import Sampler, Stage
+from jaxinfer.training.backward import compiled_apart
 from jaxinfer.training.batch import Batch
 from jaxinfer.training.model import PackedModel, Weights
 from jaxinfer.training.packing import Packer
@@ -39,7 +40,9 @@ class Policy:
         )
         self._packer = Packer(config, build.dtype, build.backend.tree_page)
         self._needs_options = not build.backend.opaque
-        self._compiled = self.jit(self._score, static_argnames="with_entropy")
+        self._compiled = [
+            compiled_apart(self.jit, partial(self._score, with_entropy=e)) for e in (False, True)
+        ]
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -109,7 +112,7 @@ class Policy:
     def _call(self, weights: Weights, batch: Batch, with_entropy: bool) -> jax.Array:
         self._check(weights, batch)
         if not is_staged():  # so ours is the outermost jit, and may have options
-            return self._compiled(dict(weights), batch, with_entropy=with_entropy)
+            return self._compiled[with_entropy](dict(weights), batch)
         if self._needs_options:
             batch = checking_options(batch, weights["model.norm.weight"])
         return self._score(weights, batch, with_entropy)

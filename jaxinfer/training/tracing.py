@@ -26,6 +26,8 @@ def free_axes(mesh: Any) -> dict[str, int]:
 
 def on_each_part(function: Callable[[Any, Batch], jax.Array], weights: Any, batch: Batch) -> jax.Array:
     """Each device gets whole weights and whole parts. Left to itself, XLA would split sums among devices."""
+    if jax.typeof(batch.mask).manual_axis_type.varying:
+        raise ValueError("The policy's kernels do not track how values vary. Give shard_map check_vma=False.")
     meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((weights, batch))]
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
     axes = free_axes(mesh)

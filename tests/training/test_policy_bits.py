@@ -1,9 +1,9 @@
 """The policy gives the rollouts' logprobs, bit for bit, however it is called."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -14,7 +14,7 @@ from jaxinfer import LLM
 from tests.support.helpers import params, random_ids, small_llm
 from tests.support.marks import EXHAUSTIVE_ON_A_CPU
 from tests.support.tiny import save_model
-from tests.training.rollouts import FILTERED, PROMPTS, SHORT_PROMPTS, as_bytes, loss_of, roll_out
+from tests.training.rollouts import FILTERED, PROMPTS, as_bytes, loss_of, roll_out
 
 pytestmark = pytest.mark.gpu_rl
 
@@ -47,6 +47,15 @@ def test_called_bare(policy, rollouts):
     batch = rollouts.pack(policy)
     assert len(batch.mask) < sum(map(len, rollouts.prompts)) / 2  # so prompts were shared
     assert_same_bits(batch, policy.logprobs(policy.weights(), batch), rollouts)
+
+
+@pytest.mark.exhaustive
+def test_under_a_bare_grad_with_64_bit_types(policy, rollouts):
+    batch = rollouts.pack(policy)
+    with jax.enable_x64(True):
+        gradients, logprobs = jax.grad(loss_of(policy), has_aux=True)(policy.weights(), batch)
+    assert_same_bits(batch, logprobs, rollouts)
+    assert all(np.any(x) for x in gradients.values())
 
 
 def test_under_value_and_grad(policy, rollouts):
@@ -87,6 +96,7 @@ def test_every_option_that_changes_a_logprob_even_as_a_constant(sampling_llm, po
         replace(sampled, logit_bias={3: 4.0, 7: -2.0}, min_tokens=5, ignore_eos=False, bad_words=["a"]),
         replace(sampled, allowed_token_ids=list(range(20, 60)), min_p=0.2),
         replace(sampled, top_k=1),
+        replace(sampled, structured_outputs={"regex": "[a-f]{3}-[0-9]+"}, ignore_eos=False, top_p=0.9),
         replace(sampled, temperature=1, top_k=7),
     ]
     rollouts = roll_out(sampling_llm, [random_ids(i, 20) for i in range(len(each))], each)
@@ -164,6 +174,19 @@ def test_under_a_mesh_with_sharded_weights(sampling_llm, policy, kind):
     assert_same_bits(batch, logprobs, rollouts)
     for name, gradient in expected.items():
         assert np.linalg.norm(np.asarray(gradients[name]) - gradient) < 0.02 * np.linalg.norm(gradient)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_inside_the_callers_own_shard_map(sampling_llm, policy):
+    rollouts = roll_out(sampling_llm, [random_ids(i, 100) for i in range(2)], params(logprobs=0))
+    batches = policy.micro_batches(*rollouts[:3], max_tokens=128)
+    joined = jax.tree.map(lambda *x: np.concatenate(x), *batches)
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    split = partial(jax.shard_map, policy.logprobs, mesh=mesh, in_specs=(P(), P("data")), out_specs=P("data"))
+    weights = jax.device_put(policy.weights(), jax.NamedSharding(mesh, P()))
+    assert_same_bits(joined, policy.jit(split(check_vma=False))(weights, joined), rollouts)
+    with pytest.raises(ValueError, match="check_vma=False"):
+        policy.jit(split())(weights, joined)
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
