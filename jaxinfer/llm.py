@@ -20,6 +20,9 @@ from jaxinfer.options.values import as_bool, as_int, is_collection, refusal
 from jaxinfer.outputs import RequestOutput, ScoreOutput
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.system.progress import waiting
+from jaxinfer.text.replies.chat import Chat
+from jaxinfer.text.replies.form import ReplyForm
+from jaxinfer.text.replies.parser import parse_replies
 
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -87,28 +90,44 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
-        """Like `generate`, for one conversation or a list of them."""
+        """Like `generate`, for one conversation or a list of them. It also parses tool calls and thoughts."""
         check_other_options(vllm_options, "messages", "sampling_params", "chat_template", "tools", "use_tqdm")
         tokenizer = self._model.require_tokenizer("chat")
         several = isinstance(messages, Sequence) and all(map(is_collection, messages)) and messages != ""
         conversations: Sequence[Any] = messages if several else [messages]
+        chat = Chat(
+            tokenizer,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            variables=chat_template_kwargs,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
+        )
+        forms: list[ReplyForm] = []
 
         def job(conversation: Conversation, params: SamplingParams) -> Job:
-            prompt = tokenizer.render_chat(
-                conversation,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
-            )
-            return self._intake.generation(prompt, params, add_special_tokens=False)
+            prompt = chat.render(conversation)
+            forms.append(form := chat.reply_form(conversation, prompt))
+            with form.naming_faults("structured_outputs" if params.structured_outputs else None):
+                return self._intake.generation(prompt, form.constrain(params), add_special_tokens=False)
 
         jobs = _for_each(job, conversations, self._params(sampling_params, len(conversations)))
         _warn_of_repeated_seeds(jobs)
-        return self._run(jobs, use_tqdm)
+        outputs = self._run(jobs, use_tqdm)
+        for output, form, ran in zip(outputs, forms, jobs, strict=True):
+            if (form.tools or reasoning_parser) and ran.asked.params.detokenize:
+                parse_replies(output, form, tokenizer, ran.asked.params)
+        return outputs
 
     def score(
         self,

@@ -12,6 +12,21 @@ class Logprob:
 
 
 @dataclass
+class FunctionCall:
+    name: str
+    arguments: str  # a JSON object, as the model wrote it
+
+
+@dataclass
+class ToolCall:
+    """It has OpenAI's shape, and may stand in the `tool_calls` of a later message."""
+
+    id: str
+    function: FunctionCall
+    type: str = "function"
+
+
+@dataclass
 class CompletionOutput:
     """One of a request's `n` samples."""
 
@@ -22,6 +37,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # per token: the chosen id, then the likeliest ones
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"; None while it runs
     stop_reason: int | str | None = None  # the stop id or string, or "kv_pool"; None for the tokenizer's EOS
+    # The parts of `text`, where `LLM.chat` parses it.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 import prometheus_client
 from fastapi import FastAPI, Request, Response
@@ -18,13 +19,14 @@ from starlette.exceptions import HTTPException
 from jaxinfer import __version__
 from jaxinfer.instance.async_streams import AsyncStreams, EngineDeadError
 from jaxinfer.serve.controls import Controls
+from jaxinfer.serve.desk import Desk, check_model_name
 from jaxinfer.serve.gate import Gate, Queue
 from jaxinfer.serve.generation import Generation
 from jaxinfer.serve.kv_leases import KVLeases
 from jaxinfer.serve.kv_pulls import KVPuller
+from jaxinfer.serve.messages_api import MessagesBody, MessagesReply
 from jaxinfer.serve.metrics import Metrics
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.orders import Desk, check_model_name
 from jaxinfer.serve.protocol import (
     SCHEMA_REFERENCE,
     ChatBody,
@@ -35,8 +37,9 @@ from jaxinfer.serve.protocol import (
     takes,
 )
 from jaxinfer.serve.replies import ChatReply, CompletionReply
+from jaxinfer.serve.responses_api import ResponsesBody, ResponsesReply
 from jaxinfer.serve.threads import Threads
-from jaxinfer.serve.wire import ApiError, json_response, to_json
+from jaxinfer.serve.wire import MESSAGES, RESPONSES, ApiError, json_response, to_json
 
 logger = logging.getLogger("jaxinfer")
 
@@ -82,6 +85,19 @@ def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastA
     @app.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
         return await generation.answer(request, desk.chat, ChatReply)
+
+    @app.post(RESPONSES, openapi_extra=takes(ResponsesBody))
+    async def responses(request: Request) -> Response:
+        return await generation.answer(request, partial(desk.translated, ResponsesBody), ResponsesReply)
+
+    @app.post(MESSAGES, openapi_extra=takes(MessagesBody))
+    async def messages(request: Request) -> Response:
+        return await generation.answer(request, partial(desk.translated, MessagesBody), MessagesReply)
+
+    @app.post(f"{MESSAGES}/count_tokens", openapi_extra=takes(MessagesBody))
+    async def count_tokens(request: Request) -> Response:
+        count = await threads.read(partial(desk.count_tokens, MessagesBody), await request.body())
+        return json_response(to_json({"input_tokens": count}))
 
     @app.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
@@ -137,25 +153,36 @@ def make_app(streams: AsyncStreams, model: str, options: ServerOptions) -> FastA
             return StreamingResponse(_in_chunks(data), media_type="application/octet-stream")
 
     controls.add_routes(app, options)
-    bodies = (CompletionBody, ChatBody, TokenizeBody, DetokenizeBody, UpdateWeightsBody)
+    bodies = (
+        CompletionBody,
+        ChatBody,
+        ResponsesBody,
+        MessagesBody,
+        TokenizeBody,
+        DetokenizeBody,
+        UpdateWeightsBody,
+    )
     _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=SCHEMA_REFERENCE)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return _as_api_error(error).response(request.scope["path"], headers)
+
+
+def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
-        return error.response()
+        return error
     if isinstance(error, EngineDeadError):
-        return ApiError(503, str(error)).response()
+        return ApiError(503, str(error))
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"{error.detail}. See /openapi.json.").response(error.headers)
+        return ApiError(error.status_code, f"{error.detail}. See /openapi.json.")
     if isinstance(error, RequestValidationError):
         where, name, *_ = (first := error.errors()[0])["loc"]
-        return ApiError(
-            400, f"The {where} is not valid: for {name}, {first['msg'].lower()}.", name
-        ).response()
-    return ApiError(500, "The server failed. Its log says why.").response()
+        return ApiError(400, f"The {where} is not valid: for {name}, {first['msg'].lower()}.", name)
+    return ApiError(500, "The server failed. Its log says why.")
 
 
 async def _in_chunks(data: bytes) -> AsyncIterator[bytes]:

@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, json_response
+from jaxinfer.serve.wire import ApiError, json_response
 
 
 class Queue:
@@ -68,9 +68,9 @@ class _Sender:
 
     async def end_with(self, error: ApiError, scope: Scope, receive: Receive) -> None:
         if not self._begun:
-            await error.response({"Connection": "close"})(scope, receive, self)
+            await error.response(scope["path"], {"Connection": "close"})(scope, receive, self)
         elif self._in_events:
-            await self({"type": "http.response.body", "body": (event(error.to_json()) + LAST_EVENT).encode()})
+            await self({"type": "http.response.body", "body": error.last_events(scope["path"])})
 
 
 class Gate:
@@ -110,7 +110,7 @@ class Gate:
                     async with asyncio.timeout(self._client_timeout):
                         body = await self._read(request)
             except ApiError as error:
-                await error.response()(scope, receive, send)
+                await error.response(scope["path"])(scope, receive, send)
             except TimeoutError:
                 message = (
                     f"The body took over {self._client_timeout} s. Send it faster, or raise --client-timeout."
@@ -123,8 +123,10 @@ class Gate:
 
     def _authorised(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        matches = [hmac.compare_digest(token.encode("latin-1"), key) for key in self._keys]
-        return not self._keys or (scheme.lower() == "bearer" and any(matches))
+        # Anthropic's clients send the second.
+        offered = [token * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
+        matches = [hmac.compare_digest(one.encode("latin-1"), key) for one in offered for key in self._keys]
+        return not self._keys or any(matches)
 
     async def _read(self, request: Request) -> bytes:
         limit, body = self._max_body_bytes, bytearray()

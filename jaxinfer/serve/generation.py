@@ -20,7 +20,7 @@ from jaxinfer.serve.orders import Order, check_reply_size
 from jaxinfer.serve.protocol import KVTransferParams
 from jaxinfer.serve.replies import Reply
 from jaxinfer.serve.threads import Threads
-from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, json_response
+from jaxinfer.serve.wire import ApiError, json_response
 
 logger = logging.getLogger("jaxinfer")
 
@@ -64,7 +64,7 @@ class Generation:
         cleanup.enter_context(self._streams.running(stream, arrived))
         if order.body.stream:
             headers = {"Cache-Control": "no-cache"}
-            events = _events(stream, reply, self._threads)
+            events = _events(stream, reply, self._threads, request.scope["path"])
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         outputs: dict[int, RequestOutput] = {}
         while stream.jobs:
@@ -82,15 +82,17 @@ async def _read(stream: AsyncStream) -> dict[int, RequestOutput]:
         raise ApiError(503, str(error)) from None
 
 
-async def _events(stream: AsyncStream, reply: Reply, threads: Threads) -> AsyncIterator[bytes]:
+async def _events(stream: AsyncStream, reply: Reply, threads: Threads, path: str) -> AsyncIterator[bytes]:
     """While the client's socket is full, this waits at a yield, and the stream's updates merge."""
     try:
         while stream.jobs:
             outputs = await _read(stream)
             events = await threads.write(reply.entries(outputs), reply.events, outputs)
             yield events if stream.jobs else events + reply.last_events().encode()
-    except (ApiError, EngineDeadError) as error:
-        yield (event(ApiError(503, str(error)).to_json()) + LAST_EVENT).encode()
+    except ApiError as error:
+        yield error.last_events(path)
+    except EngineDeadError as error:
+        yield ApiError(503, str(error)).last_events(path)
 
 
 def _log(name: str, order: Order) -> None:

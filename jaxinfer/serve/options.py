@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from jaxinfer.options.engine import any_truth
 from jaxinfer.options.flags import flag_name
 from jaxinfer.sampling_params import MAX_N, MAX_STOP_STRINGS
+from jaxinfer.text.replies.names import REASONING_PARSERS, TOOL_CALL_PARSERS
 
 CLIENT_TIMEOUT = 300
 MAX_BODY_BYTES = 8 * 2**20
@@ -125,6 +126,19 @@ class ServerOptions:
         type=_template_variables,
         metavar="JSON",
     )
+    enable_auto_tool_choice: bool = _switch("does nothing, since tools always work")
+    tool_call_parser: str | None = _flag(
+        None, "the format of tool calls (default: the chat template's)", choices=TOOL_CALL_PARSERS
+    )
+    exclude_tools_when_tool_choice_none: bool = _switch(
+        'keep tools out of the prompt if tool_choice is "none"'
+    )
+    reasoning_parser: str | None = _flag(
+        None,
+        "return thoughts apart from the content, and let grammars wait",
+        choices=tuple(REASONING_PARSERS),
+    )
+    seed_from_request: bool = _switch("derive a missing seed from the prompt, so that an agent's run repeats")
     allowed_origins: Sequence[str] = _flag(
         (), "the web pages that may call the server", type=_origins, metavar="JSON"
     )

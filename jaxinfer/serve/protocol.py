@@ -1,16 +1,17 @@
 """The bodies of requests. Unknown fields are ignored, as in vLLM. Known ones are honoured or refused."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
 
 from jaxinfer.options.schema import Lacking, check_asks_nothing
 from jaxinfer.serve.wire import ApiError, read_object
 
 SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
-# OpenAI's fields as well as vLLM's.
+# OpenAI's fields as well as vLLM's. A body that declares one does not lack it.
 _LACKING: Lacking = {
     "audio": (),
     "detokenize": (True,),
@@ -63,6 +64,8 @@ _LACKING: Lacking = {
 class Body(BaseModel):
     """Long lists skip pydantic, which would report every bad item. The engine's own checks read them."""
 
+    LACKING: ClassVar[Lacking] = {}  # more, on this route
+
     model: str | None = None
 
     @classmethod
@@ -72,7 +75,8 @@ class Body(BaseModel):
         for name, most in (most_entries or {}).items():
             if isinstance(items := given.get(name), list | dict) and len(items) > most:
                 raise ApiError(400, f"{name} has {len(items)} entries. Give at most {most}.", name)
-        for name, harmless in {**_LACKING, "best_of": [given.get("n", 1)]}.items():
+        lacking = {name: _LACKING[name] for name in _LACKING if name not in cls.model_fields}
+        for name, harmless in {**lacking, **cls.LACKING, "best_of": [given.get("n", 1)]}.items():
             try:
                 check_asks_nothing(name, given.get(name), harmless)
             except ValueError as error:
@@ -123,16 +127,23 @@ class KVTransferParams(BaseModel):
     remote_request_id: str | None = None
 
 
-class GenerationBody(Body, Sampling):
+class CommonBody(Body, Sampling):
+    """What every route that generates takes."""
+
     seed: int | Annotated[list[int], Field(fail_fast=True)] | None = None  # a list has one for each prompt
-    echo: bool = False
     stream: bool = False
-    stream_options: StreamOptions | None = None
+    structured_outputs: dict[str, Any] | None = None
     request_id: str | None = Field(None, max_length=256)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    kv_transfer_params: KVTransferParams | None = None
+
+
+class GenerationBody(CommonBody):
+    echo: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: dict[str, Any] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    kv_transfer_params: KVTransferParams | None = None
 
 
 class Message(BaseModel):
@@ -151,6 +162,9 @@ class TemplateOptions(BaseModel):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
+    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = Field(None, max_length=64)
     documents: list[dict[str, Any]] | None = Field(None, fail_fast=True)
 
 
@@ -165,8 +179,47 @@ class ChatBody(GenerationBody, TemplateOptions):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tool_choice: SkipValidation[str | dict[str, Any] | None] = None
+    include_reasoning: bool = True
     add_special_tokens: bool = False
+
+
+class TranslatedBody(CommonBody):
+    """A chat in another API's words."""
+
+    LACKING: ClassVar[Lacking] = {"n": (1,), "prompt_logprobs": ()}
+    SPELLINGS: ClassVar[dict[str, str]] = {}  # its names for a chat's fields
+
+    seed: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def to_chat(self) -> ChatBody:
+        shared = {name: getattr(self, name) for name in [*CommonBody.model_fields, "chat_template_kwargs"]}
+        return ChatBody(**shared | {name: x for name, x in self.translated().items() if x is not None})
+
+    @abstractmethod
+    def translated(self) -> dict[str, Any]:
+        """The fields of a `ChatBody` that it spells in its own way."""
+
+
+def text_as_parts(kind: str, parts: Any) -> BeforeValidator:
+    """Lets a string stand for a list of parts."""
+    return BeforeValidator(
+        lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given,
+        json_schema_input_type=str | parts,
+    )
+
+
+def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> dict[str, Any]:
+    """In one order on every route, since a template shows it as JSON."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in function.items() if value is not None},
+    }
+
+
+def function_call(id: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class TokenizeBody(Body, TemplateOptions):

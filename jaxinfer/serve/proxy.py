@@ -19,7 +19,7 @@ from jaxinfer.options.flags import Parser
 from jaxinfer.serve import options
 from jaxinfer.serve.gate import Gate, Queue, cleanup_of
 from jaxinfer.serve.listener import Listener
-from jaxinfer.serve.wire import LAST_EVENT, ApiError, event, read_object, to_json
+from jaxinfer.serve.wire import MESSAGES, RESPONSES, ApiError, read_object, to_json
 from jaxinfer.system.command import run_command
 
 logger = logging.getLogger("jaxinfer")
@@ -27,8 +27,8 @@ logger = logging.getLogger("jaxinfer")
 _CONNECT_SECONDS = 3
 # What shapes only the answer, which the prefill server need not work for.
 _ANSWER_FIELDS = {
-    *("best_of", "echo", "logprobs", "max_completion_tokens", "min_tokens", "n", "prompt_logprobs"),
-    *("return_token_ids", "stream", "stream_options", "top_logprobs"),
+    *("best_of", "echo", "logprobs", "max_completion_tokens", "max_output_tokens", "min_tokens"),
+    *("n", "prompt_logprobs", "return_token_ids", "stream", "stream_options", "top_logprobs"),
 }
 _FIRST_LEG = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
 
@@ -51,10 +51,10 @@ class Proxy:
             async with self._http:
                 yield
 
-        routes = [
-            Route(path, self._split, methods=["POST"]) for path in ("/v1/completions", "/v1/chat/completions")
-        ]
-        routes += [Route(path, self._pass_on, methods=["POST"]) for path in ("/tokenize", "/detokenize")]
+        generating = ("/v1/completions", "/v1/chat/completions", RESPONSES, MESSAGES)
+        routes = [Route(path, self._split, methods=["POST"]) for path in generating]
+        counting = ("/tokenize", "/detokenize", f"{MESSAGES}/count_tokens")
+        routes += [Route(path, self._pass_on, methods=["POST"]) for path in counting]
         routes += [
             Route(path, self._pass_on) for path in ("/v1/models", "/health", "/version", "/tokenizer_info")
         ]
@@ -89,25 +89,27 @@ class Proxy:
             reply = await cleanup_of(request).enter_async_context(call)
             kind = reply.headers.get("content-type", "")
             if kind.startswith("text/event-stream"):
-                return StreamingResponse(_whole_events(reply), reply.status_code, media_type=kind)
+                events = _whole_events(reply, request.scope["path"])
+                return StreamingResponse(events, reply.status_code, media_type=kind)
             return Response(await reply.aread(), reply.status_code, media_type=kind or None)
         except httpx.HTTPError as error:
-            return _bad_gateway(error).response()
+            return _bad_gateway(error).response(request.scope["path"])
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}. The proxy lacks /metrics, /openapi.json and the routes for trainers."
-    return ApiError(error.status_code, message).response(error.headers)
+    return ApiError(error.status_code, message).response(request.scope["path"], error.headers)
 
 
 def _headers(request: Request) -> httpx.Headers:
     headers = httpx.Headers({"content-type": "application/json", "x-request-id": uuid.uuid4().hex})
-    headers.update([item for item in request.headers.raw if item[0] in (b"authorization", b"x-request-id")])
+    passed_on = (b"authorization", b"x-api-key", b"x-request-id")
+    headers.update([item for item in request.headers.raw if item[0] in passed_on])
     return headers
 
 
-async def _whole_events(reply: httpx.Response) -> AsyncIterator[bytes]:
+async def _whole_events(reply: httpx.Response, path: str) -> AsyncIterator[bytes]:
     """Never half an event, so that an error can follow at any point."""
     unsent = bytearray()
     try:
@@ -117,7 +119,7 @@ async def _whole_events(reply: httpx.Response) -> AsyncIterator[bytes]:
                 yield bytes(unsent[: end + 2])
                 del unsent[: end + 2]
     except httpx.HTTPError as error:
-        yield (event(_bad_gateway(error).to_json()) + LAST_EVENT).encode()
+        yield _bad_gateway(error).last_events(path)
 
 
 def _bad_gateway(error: httpx.HTTPError) -> ApiError:

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from jaxinfer.outputs import CompletionOutput, RequestOutput
@@ -12,43 +12,83 @@ from jaxinfer.serve.logprobs import LogprobWriter, by_token_id
 from jaxinfer.serve.offsets import Offsets, prompt_offsets
 from jaxinfer.serve.options import ServerOptions
 from jaxinfer.serve.orders import Order
-from jaxinfer.serve.protocol import CompletionBody, StreamOptions
+from jaxinfer.serve.protocol import ChatBody, CompletionBody, StreamOptions
 from jaxinfer.serve.wire import LAST_EVENT, event, to_json
+from jaxinfer.text.replies.parser import ReplyParser, gathered
 
 Fields = dict[str, Any]
 Outputs = Mapping[int, RequestOutput]  # by the place of their prompt
 
 
 def served_fingerprint(of_engine: str, options: ServerOptions) -> str:
-    """Default variables change what a chat's tokens are, so they count too."""
-    if variables := options.default_chat_template_kwargs:
-        return fingerprint_of({"engine": of_engine, "chat_template_kwargs": to_json(variables)})
-    return of_engine
+    """Flags that change a chat's tokens or its reply count too."""
+    variables = options.default_chat_template_kwargs
+    parts = {
+        "chat_template_kwargs": variables and to_json(variables),
+        "tool_call_parser": options.tool_call_parser,
+        "reasoning_parser": options.reasoning_parser,
+        "exclude_tools": options.exclude_tools_when_tool_choice_none,
+    }
+    parts = {name: value for name, value in parts.items() if value}
+    return fingerprint_of({"engine": of_engine} | parts) if parts else of_engine
 
 
 class Reply(ABC):
     ID_PREFIX: str
-    OBJECT: str
-    CHUNK_OBJECT: str
 
     def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
         self.id, self._order, self._body = self.ID_PREFIX + request_id, order, order.body
         self._options = options
         self._head: Fields = {
             "id": self.id,
-            "object": self.CHUNK_OBJECT if order.body.stream else self.OBJECT,
-            "created": int(time.time()),
             "model": options.served_model_name[0],
             "system_fingerprint": None,  # known once it runs, since the weights may change before that
             "seed": order.seed,
         }
-        tokenizer, self._top = order.jobs[0].asked.tokenizer, order.params.logprobs or 0
-        self._logprobs = LogprobWriter(tokenizer, order.body.return_tokens_as_token_ids, self._top)
-        self._streaming = order.body.stream_options or StreamOptions()
-        self._reports_cached = options.enable_prompt_tokens_details
         self._prompt_tokens = sum(job.asked.prompt_length for job in order.jobs)
         self._completion_tokens = 0
         self._first_outputs: dict[int, RequestOutput] = {}  # later ones lack the prompt's logprobs
+
+    @abstractmethod
+    def whole(self, outputs: Outputs, kv_transfer_params: Fields | None) -> Iterator[str]: ...
+
+    @abstractmethod
+    def events(self, outputs: Outputs) -> Iterator[str]: ...
+
+    def last_events(self) -> str:
+        return ""
+
+    def entries(self, outputs: Outputs) -> int:
+        """About how many tokens and logprobs there are to write."""
+        return sum(len(sample.token_ids) for output in outputs.values() for sample in output.outputs)
+
+    def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
+        if not self._first_outputs:
+            self._head["system_fingerprint"] = served_fingerprint(output.fingerprint, self._options)
+        self._first_outputs.setdefault(place, output)
+        if self._order.prompt_only:
+            reason = "error" if sample.finish_reason == "error" else "length"
+            return replace(sample, text="", token_ids=[], logprobs=[], finish_reason=reason, stop_reason=None)
+        self._completion_tokens += len(sample.token_ids)
+        return sample
+
+    def _cached_tokens(self) -> int | None:
+        if not self._options.enable_prompt_tokens_details:
+            return None
+        return sum(output.num_cached_tokens for output in self._first_outputs.values())
+
+
+class ChoicesReply(Reply):
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
+        super().__init__(order, request_id, options)
+        kind = self.CHUNK_OBJECT if order.body.stream else self.OBJECT
+        self._head = {"id": self.id, "object": kind, "created": int(time.time())} | self._head
+        tokenizer, self._top = order.jobs[0].asked.tokenizer, order.params.logprobs or 0
+        self._logprobs = LogprobWriter(tokenizer, order.body.return_tokens_as_token_ids, self._top)
+        self._streaming = order.body.stream_options or StreamOptions()
         self._begun: set[int] = set()  # the choices that have been written to
 
     def whole(self, outputs: Outputs, kv_transfer_params: Fields | None) -> Iterator[str]:
@@ -77,7 +117,6 @@ class Reply(ABC):
         return event(to_json(self._head | {"choices": [], "usage": self._usage()})) + LAST_EVENT
 
     def entries(self, outputs: Outputs) -> int:
-        """About how many tokens and logprobs there are to write."""
         count = 0
         for place, output in outputs.items():
             fresh = sum(self._index(place, sample) not in self._begun for sample in output.outputs)
@@ -85,24 +124,13 @@ class Reply(ABC):
             count += self._order.entries(place, fresh, 0 if self._order.prompt_only else tokens)
         return count
 
-    def _counted(self, place: int, output: RequestOutput, sample: CompletionOutput) -> CompletionOutput:
-        if not self._first_outputs:
-            self._head["system_fingerprint"] = served_fingerprint(output.fingerprint, self._options)
-        self._first_outputs.setdefault(place, output)
-        if self._order.prompt_only:
-            reason = "error" if sample.finish_reason == "error" else "length"
-            return replace(sample, text="", token_ids=[], logprobs=[], finish_reason=reason, stop_reason=None)
-        self._completion_tokens += len(sample.token_ids)
-        return sample
-
     def _usage(self) -> Fields:
         usage: Fields = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
         }
-        if self._reports_cached:
-            cached = sum(output.num_cached_tokens for output in self._first_outputs.values())
+        if (cached := self._cached_tokens()) is not None:
             usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return usage
 
@@ -131,7 +159,7 @@ class Reply(ABC):
         """What stands at the top of the reply, and not in its choices."""
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
@@ -181,28 +209,52 @@ class CompletionReply(Reply):
         return {}
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
+        super().__init__(order, request_id, options)
+        self._parsers: dict[int, ReplyParser] = {}
+
     def _choice(self, place: int, sample: CompletionOutput) -> Fields:
-        message = {"role": self._order.role, "content": self._order.echoes[place] + sample.text}
+        message = {"role": self._order.role, "content": None} | self._parts(sample)
         return self._with_logprobs(sample) | {"message": message}
 
     def _chunks(self, place: int, sample: CompletionOutput) -> list[Fields]:
-        chunks, text = [], sample.text
+        chunks, parts = [], self._parts(sample)
         if sample.index not in self._begun:
             # The role leaves with the first token, so that a client's clock does not take it for one.
-            delta = {"role": self._order.role, "content": ""}
+            delta = {"role": self._order.role, "content": None if self._order.form.tools else ""}
             opening = {"index": sample.index, "delta": delta, "logprobs": None, "finish_reason": None}
             chunks.append({"choices": [opening]} | ({} if self._begun else self._about_prompt()))
-            text = self._order.echoes[place] + text
-        return [*chunks, {"choices": [self._with_logprobs(sample) | {"delta": {"content": text}}]}]
+        return [*chunks, {"choices": [self._with_logprobs(sample) | {"delta": parts}]}]
+
+    def _parts(self, sample: CompletionOutput) -> Fields:
+        """What a sample adds to its message. One with calls and no text is left without content."""
+        order, index = self._order, sample.index
+        echo = "" if index in self._begun else order.echoes[0]
+        if not order.new_parser:
+            return {"content": echo + sample.text}
+        if index not in self._parsers:
+            self._parsers[index] = order.new_parser((order.params.seed or 0) + index)
+        parser, parts = self._parsers[index], Fields()
+        thoughts, content, calls = gathered(parser.feed(sample))
+        if thoughts and isinstance(self._body, ChatBody) and self._body.include_reasoning:
+            parts |= {"reasoning": thoughts, "reasoning_content": thoughts}  # older clients read the second
+        if echo or content or (sample.finished() and not parser.calls):
+            parts["content"] = echo + content
+        if calls:
+            numbered = enumerate(map(asdict, calls), parser.calls - len(calls))
+            parts["tool_calls"] = [({"index": n} if self._body.stream else {}) | call for n, call in numbered]
+        return parts
 
     def _about_prompt(self) -> Fields:
         return self._prompt_fields(0)
 
     def _with_logprobs(self, sample: CompletionOutput) -> Fields:
         choice = self._common_fields(sample.index, sample)
+        if sample.finish_reason == "stop" and (parser := self._parsers.get(sample.index)) and parser.calls:
+            choice["finish_reason"] = "tool_calls"
         if sample.logprobs is not None:
             choice["logprobs"] = self._logprobs.for_chat(sample.token_ids, sample.logprobs)
         return choice

@@ -1,10 +1,12 @@
 """Prepare messages and templates for transformers' chat renderer."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from itertools import groupby
 from typing import Any
 
 from jaxinfer.options.values import as_text, is_collection, refusal
+from jaxinfer.outputs import ToolCall
 
 Message = dict[str, Any]
 
@@ -55,6 +57,18 @@ def with_developer_as_system(messages: list[Message], merge: bool) -> list[Messa
     return result
 
 
+def with_both_names_for_thoughts(conversation: Any) -> Any:
+    """Replies have them as `reasoning`, and most templates read `reasoning_content`."""
+
+    def renamed(message: Any) -> Any:
+        thoughts = isinstance(message, Mapping) and (
+            message.get("reasoning") or message.get("reasoning_content")
+        )
+        return {**message, "reasoning": thoughts, "reasoning_content": thoughts} if thoughts else message
+
+    return list(map(renamed, conversation)) if is_collection(conversation) else conversation
+
+
 def _read_message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise refusal(name, 'a dict with a "role" and a "content"', message)
@@ -65,7 +79,7 @@ def _read_message(name: str, message: Any) -> Message:
     parts = [_part_text(name, part) for part in content] if isinstance(content, list | tuple) else [content]
     parsed["content"] = [as_text(f"The content of {name}", part) for part in parts]
     if calls := parsed.pop("tool_calls", None):
-        parsed["tool_calls"] = list(calls) if is_collection(calls) else [None]
+        parsed["tool_calls"] = list(map(_as_dict, calls)) if is_collection(calls) else [None]
         if not all(map(_is_tool_call, parsed["tool_calls"])):
             expected = 'a list like [{"function": {"name": name, "arguments": JSON}}]'
             raise refusal(f"The tool_calls of {name}", expected, calls)
@@ -78,6 +92,10 @@ def _part_text(name: str, part: Any) -> str:
     if isinstance(part, Mapping) and part.get("type", "text") in ("text", "input_text", "output_text"):
         return as_text(f'The "text" of a part of {name}', part.get("text"))
     raise refusal(f"Each part of {name}", 'text, as in {"type": "text", "text": ...}', part)
+
+
+def _as_dict(call: Any) -> Any:
+    return asdict(call) if isinstance(call, ToolCall) else call
 
 
 def _is_tool_call(call: Any) -> bool:

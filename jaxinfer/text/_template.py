@@ -111,6 +111,16 @@ def find_form(render: Render) -> Form:
     return settle(form, "tool")
 
 
+def prompt_with_a_call(render: Render, form: Form) -> str:
+    """It shows how the template writes a call of `f`, or at least how it asks for one."""
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "text"}}}
+    tool = {"type": "function", "function": {"name": "f", "description": "text", "parameters": parameters}}
+    for messages in (_tool_turns({"x": "text"}, "text"), [_said("user")]):
+        with contextlib.suppress(Exception):  # a template can raise anything
+            return render(form.shaped(messages), tools=[tool])
+    return ""
+
+
 def omissions(render: Render, form: Form, messages: list[Message], tools: Any) -> list[str]:
     """Names what is missing from the prompt. A template that only edits a text, say its thoughts, passes."""
     meanings: list[str] = []

@@ -15,7 +15,7 @@ from typing import Any
 from jaxinfer.options.values import as_text, refusal
 from jaxinfer.text._chat import Message, read_messages, with_developer_as_system, with_fixed_date
 from jaxinfer.text._pieces import Pieces
-from jaxinfer.text._template import find_form, omissions
+from jaxinfer.text._template import find_form, omissions, prompt_with_a_call
 
 _REMEMBERED_WARNINGS = 100
 
@@ -39,8 +39,13 @@ class Tokenizer:
         self.eos_token_id: int | None = self._own.eos_token_id
         self.pieces = Pieces(self._backend)
         own = self._own
-        self._form_of = lru_cache(32)(
+        self._form_of = form_of = lru_cache(32)(
             lambda template: find_form(partial(_render, own, chat_template=template))
+        )
+        self._call_in = lru_cache(32)(
+            lambda template: prompt_with_a_call(
+                partial(_render, own, chat_template=template), form_of(template)
+            )
         )
         self._warned: dict[Any, Any] = {}
 
@@ -86,7 +91,7 @@ class Tokenizer:
         messages, variables = read_messages(conversation), chat_template_kwargs or {}
         if add_generation_prompt and continue_final_message:
             raise ValueError("continue_final_message=True needs add_generation_prompt=False.")
-        template = with_fixed_date(self._chat_template(chat_template, tools))
+        template = with_fixed_date(self.chat_template(chat_template, tools))
         form = self._form_of(template)
         if not re.search("""["']developer["']""", template):
             messages = with_developer_as_system(messages, merge=form.one_system_message)
@@ -116,13 +121,16 @@ class Tokenizer:
             )
         return prompt
 
+    def prompt_with_a_call(self, chat_template: str | None) -> str:
+        return self._call_in(with_fixed_date(self.chat_template(chat_template, tools=[{}])))
+
     def _warn(self, text: str) -> None:
         """Python remembers each warning to show it only once, and a server's clients can vary this one."""
         if len(self._warned) > _REMEMBERED_WARNINGS:
             self._warned.clear()
         warnings.warn_explicit(text, UserWarning, __file__, 0, __name__, self._warned)
 
-    def _chat_template(self, chosen: str | None, tools: Sequence[Any] | None) -> str:
+    def chat_template(self, chosen: str | None, tools: Sequence[Any] | None) -> str:
         if chosen is not None:
             as_text("chat_template", chosen)
         elif not self.hf.chat_template:

@@ -1,0 +1,333 @@
+"""OpenAI's Responses API, translated to a chat and back. Nothing is stored."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation
+
+from jaxinfer.options.schema import Lacking
+from jaxinfer.outputs import CompletionOutput
+from jaxinfer.serve.blocks import FAILED, Block, BlockReply
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.serve.orders import Order
+from jaxinfer.serve.protocol import TranslatedBody, function_call, function_tool, text_as_parts
+from jaxinfer.serve.replies import Fields
+from jaxinfer.serve.wire import named_event, to_json
+
+# A custom tool takes free text, and a model sees it as a function of that.
+_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class TextPart(BaseModel):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+TextParts = Annotated[list[TextPart], Field(fail_fast=True), text_as_parts("input_text", list[TextPart])]
+
+
+class MessageItem(BaseModel):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: TextParts
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    content: TextParts | None = None
+    summary: TextParts | None = None
+
+
+class CallItem(BaseModel):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str = ""
+    input: str = ""  # of a custom tool
+
+
+class ResultItem(BaseModel):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: TextParts
+
+
+def _typed(item: Any) -> Any:
+    if not isinstance(item, dict) or item.get("type"):
+        return item
+    return item | {"type": "message" if "role" in item else "item_reference"}
+
+
+Item = Annotated[
+    Annotated[MessageItem | ReasoningItem | CallItem | ResultItem, Field(discriminator="type")],
+    BeforeValidator(_typed),
+]
+_AS_ITEMS = BeforeValidator(
+    lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given,
+    json_schema_input_type=str | list[Item],
+)
+
+
+class ResponsesTool(BaseModel):
+    model_config = ConfigDict(extra="allow")  # a reply repeats it
+
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: dict[str, Any] | None = None  # of a custom tool's text
+    tools: list["ResponsesTool"] = Field([], fail_fast=True)  # of a namespace
+
+    def for_chat(self, name: str) -> Fields:
+        if self.type == "function":
+            return function_tool(name, self.description, self.parameters, self.strict)
+        grammar = (self.format or {}).get("definition")
+        description = (self.description or "") + (f"\nThe input's grammar:\n{grammar}" if grammar else "")
+        return function_tool(name, description, _TEXT_INPUT, None)
+
+
+class ReasoningOptions(BaseModel):
+    effort: str | None = Field(None, max_length=64)
+
+
+class TextOptions(BaseModel):
+    format: dict[str, Any] | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ResponsesBody(TranslatedBody):
+    LACKING: ClassVar[Lacking] = {
+        **TranslatedBody.LACKING,
+        "background": (False,),
+        "context_management": ([],),
+        "conversation": (),
+        "moderation": (),
+        "prompt": (),
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+    SPELLINGS: ClassVar[dict[str, str]] = {
+        "max_tokens": "max_output_tokens",
+        "messages": "input",
+        "response_format": "text.format",
+    }
+
+    input: Annotated[list[Item], Field(min_length=1, fail_fast=True), _AS_ITEMS]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    max_output_tokens: int | None = None
+    tools: list[ResponsesTool] = Field([], fail_fast=True)
+    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: ReasoningOptions = ReasoningOptions()
+    text: TextOptions = TextOptions()
+    include: list[str] = Field([], fail_fast=True)
+    metadata: dict[str, Any] | None = None
+
+    @cached_property
+    def functions(self) -> dict[str, tuple[str | None, ResponsesTool]]:
+        """By the name that the model sees, with their namespaces. OpenAI's own tools are skipped."""
+        found = {}
+        for outer in self.tools:
+            namespace, tools = (outer.name, outer.tools) if outer.type == "namespace" else (None, [outer])
+            for tool in (tool for tool in tools if tool.type in ("function", "custom")):
+                if not tool.name or (name := _full_name(namespace, tool.name)) in found:
+                    raise ValueError('tools need different names, as in {"type": "function", "name": name}.')
+                found[name] = namespace, tool
+        return found
+
+    def translated(self) -> Fields:
+        if self.previous_response_id:
+            raise ValueError(
+                "previous_response_id names nothing, as nothing is stored. Send the whole input."
+            )
+        if "message.output_text.logprobs" in self.include:
+            raise ValueError("include asks for logprobs, which this route lacks. Use /v1/chat/completions.")
+        format = self.text.format
+        return {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [tool.for_chat(name) for name, (_, tool) in self.functions.items()],
+            "tool_choice": _choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning_effort": self.reasoning.effort,
+            "response_format": format and {"type": format.get("type"), "json_schema": format},
+        }
+
+    def _messages(self) -> list[Fields]:
+        """The thoughts, text and calls of one turn become one message."""
+        messages: list[Fields] = (
+            [{"role": "system", "content": self.instructions}] if self.instructions else []
+        )
+
+        def turn(for_call: bool = False) -> Fields:
+            """Text that no call follows ends a turn."""
+            last = messages[-1] if messages else {}
+            if "tool_calls" not in last or (last["content"] and not (for_call or last["tool_calls"])):
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            return messages[-1]
+
+        for item in self.input:
+            if isinstance(item, ResultItem):
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": _texts(item.output)}
+                )
+            elif isinstance(item, CallItem):
+                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+                name = _full_name(item.namespace, item.name)
+                turn(for_call=True)["tool_calls"].append(function_call(item.call_id, name, arguments))
+            elif isinstance(item, ReasoningItem):
+                if thoughts := _texts(item.content or item.summary or []):
+                    turn().setdefault("reasoning", []).extend(thoughts)
+            elif item.role == "assistant":
+                turn()["content"] += _texts(item.content)
+            else:
+                messages.append({"role": item.role, "content": _texts(item.content)})
+        for message in messages:
+            if "reasoning" in message:
+                message["reasoning"] = message["reasoning_content"] = "\n".join(message["reasoning"])
+        return messages
+
+
+def _texts(parts: list[TextPart]) -> list[str]:
+    return [part.text for part in parts]
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def _choice(given: Any) -> Any:
+    match given:
+        case {"type": "function" | "custom", "name": str(name)}:
+            return {"type": "function", "function": {"name": _full_name(given.get("namespace"), name)}}
+        case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
+            return {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": mode, "tools": list(map(_choice, tools))},
+            }
+    return given
+
+
+class ResponsesReply(BlockReply):
+    ID_PREFIX = "resp_"
+
+    def __init__(self, order: Order, request_id: str, options: ServerOptions) -> None:
+        super().__init__(order, request_id, options)
+        source = order.source
+        assert isinstance(source, ResponsesBody)
+        self._functions, self._numbers = source.functions, itertools.count()
+        repeated = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "tool_choice")
+        self._head |= {name: getattr(source, name) for name in repeated} | {
+            "object": "response",
+            "created_at": int(time.time()),
+            "store": False,
+            "temperature": order.params.temperature,
+            "top_p": order.params.top_p,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in source.tools],
+        }
+
+    def _whole(self, sample: CompletionOutput, extras: Fields) -> str:
+        return to_json(self._response(sample) | extras)
+
+    def _opening(self) -> Iterator[str]:
+        response = self._head | {"status": "in_progress", "output": []}
+        yield self._event("created", response=response)
+        yield self._event("in_progress", response=response)
+
+    def _block_start(self, block: Block) -> Iterator[str]:
+        yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
+        if not block.call:
+            yield self._event("content_part.added", **self._place(block), part=_part(block, ""))
+
+    def _block_delta(self, block: Block, text: str) -> str:
+        kind, name = self._growing(block)
+        delta = self._item(block)[name] if block.call else text
+        return self._event(f"{kind}.delta", **self._place(block), delta=delta, logprobs=[])
+
+    def _block_end(self, block: Block) -> Iterator[str]:
+        item, (kind, name) = self._item(block), self._growing(block)
+        whole = {name: item[name], "name": item["name"]} if block.call else {name: block.text, "logprobs": []}
+        yield self._event(f"{kind}.done", **self._place(block), **whole)
+        if not block.call:
+            yield self._event("content_part.done", **self._place(block), part=item["content"][0])
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _ending(self, sample: CompletionOutput) -> Iterator[str]:
+        response = self._response(sample)
+        yield self._event(response["status"], response=response)
+
+    def _event(self, kind: str, **fields: Any) -> str:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+    def _response(self, sample: CompletionOutput) -> Fields:
+        status = {"stop": "completed", "length": "incomplete"}.get(sample.finish_reason or "", "failed")
+        return self._head | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "error": {"code": "server_error", "message": FAILED} if status == "failed" else None,
+            "output": list(map(self._item, self._blocks)),
+            "usage": {
+                "input_tokens": self._prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": self._cached_tokens() or 0,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": self._completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": self._parser.thought_tokens},
+                "total_tokens": self._prompt_tokens + self._completion_tokens,
+            },
+        }
+
+    def _item(self, block: Block, done: bool = True) -> Fields:
+        item: Fields = {"id": _id(block), "status": "completed" if done else "in_progress"}
+        if not (call := block.call):
+            item["content"] = [_part(block, block.text)] if done else []
+            own = (
+                {"type": "reasoning", "summary": []}
+                if block.is_thought
+                else {"type": "message", "role": "assistant"}
+            )
+            return item | own
+        namespace, tool = self._functions.get(call.function.name, (None, None))
+        item |= {"call_id": call.id, "name": tool.name if tool else call.function.name}
+        item |= {"namespace": namespace} if namespace else {}
+        if tool and tool.type == "custom":
+            return item | {"type": "custom_tool_call", "input": _free_text(block.text) if done else ""}
+        return item | {"type": "function_call", "arguments": block.text if done else ""}
+
+    def _growing(self, block: Block) -> tuple[str, str]:
+        """What events call the part of an item that grows, and its field."""
+        if not block.call:
+            return "reasoning_text" if block.is_thought else "output_text", "text"
+        is_custom = self._item(block, done=False)["type"] == "custom_tool_call"
+        return ("custom_tool_call_input", "input") if is_custom else ("function_call_arguments", "arguments")
+
+    def _place(self, block: Block) -> Fields:
+        return {"item_id": _id(block), "output_index": block.index} | (
+            {} if block.call else {"content_index": 0}
+        )
+
+
+def _id(block: Block) -> str:
+    return ("fc_" if block.call else "rs_" if block.is_thought else "msg_") + block.name
+
+
+def _part(block: Block, text: str) -> Fields:
+    if block.is_thought:
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _free_text(arguments: str) -> str:
+    """If the model has written anything but one `input`, the tool gets all of it."""
+    match json.loads(arguments, parse_int=float):
+        case {"input": str(text), **others} if not others:
+            return text
+    return arguments

@@ -1,0 +1,1 @@
+"""Tool calls and thoughts in a model's reply: how they are written, constrained and read."""

@@ -1,0 +1,77 @@
+"""A chat's options, from which its prompt and the form of its reply follow, offline and in the server."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from jaxinfer.options.values import as_bool, refusal
+from jaxinfer.text._chat import parse_messages, with_both_names_for_thoughts
+from jaxinfer.text.replies.form import ReplyForm
+from jaxinfer.text.replies.formats import CallFormat, find_format
+from jaxinfer.text.replies.names import REASONING_PARSERS, TOOL_CALL_PARSERS
+from jaxinfer.text.replies.tools import Tools, read_tools
+from jaxinfer.text.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Chat:
+    tokenizer: Tokenizer
+    _: KW_ONLY
+    chat_template: str | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+    tools: Sequence[Any] | None
+    variables: Mapping[str, Any] | None
+    tool_choice: Any
+    parallel_tool_calls: bool
+    tool_call_parser: str | None
+    reasoning_parser: str | None
+    needs_format: bool = (
+        False  # without it, tools with default options only reach the prompt if none is known
+    )
+
+    def __post_init__(self) -> None:
+        as_bool("parallel_tool_calls", self.parallel_tool_calls)
+        for name, known in (("tool_call_parser", TOOL_CALL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
+            if getattr(self, name) not in (None, *known):
+                raise refusal(name, f"one of {', '.join(known)}", getattr(self, name))
+
+    def render(self, conversation: Conversation) -> str:
+        return self.tokenizer.render_chat(
+            with_both_names_for_thoughts(conversation) if self.reasoning_parser else conversation,
+            chat_template=self.chat_template,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            tools=self.tools,
+            chat_template_kwargs=self.variables,
+        )
+
+    def reply_form(self, conversation: Conversation, prompt: str) -> ReplyForm:
+        if self.reasoning_parser is None:
+            return ReplyForm(*self._calls)
+        opener, closer = markers = REASONING_PARSERS[self.reasoning_parser]
+        # Only the reply's own start counts: an earlier message may mention a marker.
+        begun = parse_messages([conversation[-1]])[0]["content"] if self.continue_final_message else ""
+        if prompt.rstrip().endswith(opener) or begun.rfind(opener) > begun.rfind(closer):
+            return ReplyForm(*self._calls, markers, thinking=True)
+        return ReplyForm(*self._calls, None if begun or prompt.rstrip().endswith(closer) else markers)
+
+    @cached_property
+    def _calls(self) -> tuple[Tools | None, CallFormat | None]:
+        format = (
+            find_format(self.tokenizer, self.chat_template, self.tool_call_parser) if self.tools else None
+        )
+        if not (format or self.needs_format) and self.tool_choice == "auto" and self.parallel_tool_calls:
+            return None, None
+        if not (tools := read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)):
+            return None, None
+        if not format:
+            raise ValueError(
+                "tools cannot be called, since the chat template shows no known format of calls. "
+                f"Name one of {', '.join(TOOL_CALL_PARSERS)} with --tool-call-parser "
+                '(offline, tool_call_parser=), or set tool_choice to "none" to get any call as text.'
+            )
+        return tools, format
