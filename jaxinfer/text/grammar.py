@@ -141,7 +141,11 @@ def _cause(message: str) -> str:
     """llguidance's message in one line, without its excerpt of our Lark."""
     if message.startswith("NoExtension"):
         return "no output can match it"
-    message = " ".join(re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[0].split())
+    message = " ".join(
+        re.split(r"\n *\d+ \| |<non-verbose/>|<backtrace>|; following special|; either increase", message)[
+            0
+        ].split()
+    )
     _, in_schema, cause = message.partition("failed to compile JSON schema: ")
     keyword = next((name for words, name in _KEYWORDS.items() if re.search(words, cause)), None)
     cause = cause if in_schema else message

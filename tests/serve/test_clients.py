@@ -64,7 +64,7 @@ def test_openai_raises_its_own_errors(client):
     with pytest.raises(openai.NotFoundError):
         client.completions.create(model="absent", prompt="a")
     with pytest.raises(openai.BadRequestError, match="response_format"):
-        client.chat.completions.create(model="tiny", messages=HELLO, response_format={"type": "json_object"})
+        client.chat.completions.create(model="tiny", messages=HELLO, response_format={"type": "yaml"})
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
 

@@ -37,7 +37,8 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         (["a", "--default-chat-template-kwargs", "[]"], "expected JSON like"),
         (["a", "--default-chat-template-kwargs", '{"tools": []}'], "tools is no variable"),
         (["a", "--uvicorn-log-level", "loud"], "--uvicorn-log-level"),
-        (["a", "--tool-call-parser", "hermes"], "does not support vLLM's flag --tool-call-parser."),
+        (["a", "--tool-call-parser", "pythonic"], "llama3_json"),
+        (["a", "--tool-parser-plugin", "a.py"], "does not support vLLM's flag --tool-parser-plugin."),
         (["a", "--enable-log-outputs"], "does not support vLLM's flag --enable-log-outputs."),
         (["a", "--allowed-origin", "[]"], "Did you mean --allowed-origins?"),
     ],
@@ -62,6 +63,13 @@ def test_vllms_server_flags_are_read():
         {"a": False},
     )
     assert (found.uvicorn_log_level, found.enable_sleep_mode) == ("warning", True)
+
+
+def test_vllms_flags_for_agents_are_read():
+    found = options(
+        "--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"
+    )
+    assert (found.tool_call_parser, found.reasoning_parser) == ("hermes", "qwen3")
 
 
 @pytest.mark.parametrize("words", [["--no-enable-sleep-mode"], ["--enable-sleep-mode", "false"]])

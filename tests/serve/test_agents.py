@@ -1,0 +1,397 @@
+"""Tools, thoughts and structured output over the three chat routes, with the official clients."""
+
+import contextlib
+import json
+import socket
+import threading
+from dataclasses import asdict
+
+import pytest
+
+pytest.importorskip("fastapi")
+anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
+
+import jsonschema_rs
+import pydantic
+import uvicorn
+
+from jaxinfer import SamplingParams
+from jaxinfer.instance.async_streams import AsyncStreams
+from jaxinfer.llm import instance_of
+from jaxinfer.sampling_params import StructuredOutputsParams
+from jaxinfer.serve.app import make_app
+from jaxinfer.serve.options import ServerOptions
+from jaxinfer.text.replies.form import ReplyForm
+from tests.serve.conftest import SMALL
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, Endpoint, joined, wait_until
+from tests.support.calls import COUNT, PAINT, TEMPLATES, tool
+from tests.support.helpers import small_llm
+
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+BODIES = {CHAT: {"messages": HELLO}, RESPONSES: {"input": "Hello"}, MESSAGES: {"messages": HELLO}}
+ARGUMENTS = '{ "to":2.50, "é": "</tool_call>" }'
+SCRIPT = (
+    '<think>\nHm.\n</think>\n\nSure.\n<tool_call>{"name": "count", "arguments": ' + ARGUMENTS + "}</tool_call>\n"
+    '<tool_call>{"name": "count", "arguments": {}}</tool_call>'
+)  # fmt: skip
+FLAT_COUNT = {"type": "function", **COUNT["function"]}
+ANTHROPIC_COUNT = {"name": "count", "input_schema": COUNT["function"]["parameters"]}
+
+
+@pytest.fixture(scope="module")
+def agent_llm(tiny_model):
+    return small_llm(tiny_model, **SMALL, chat_template=TEMPLATES["Hermes"])
+
+
+@contextlib.contextmanager
+def serving(llm, **flags):
+    """In this process, so that a test can put words in the model's mouth."""
+    options = ServerOptions(served_model_name=["tiny"], api_key=[KEY], **flags)
+    app = make_app(AsyncStreams(instance_of(llm)), "tiny", options)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        (thread := threading.Thread(target=server.run, args=[[listening]])).start()
+        try:
+            wait_until(lambda: server.started)
+            yield Endpoint(listening.getsockname()[1])
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def agents(agent_llm):
+    with serving(agent_llm, reasoning_parser="qwen3", seed_from_request=True) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def client(agents):
+    return openai.OpenAI(base_url=f"{agents.url}/v1", api_key=KEY, max_retries=0)
+
+
+@pytest.fixture
+def claude(agents):
+    return anthropic.Anthropic(base_url=agents.url, api_key=KEY, max_retries=0)
+
+
+@pytest.fixture
+def say(monkeypatch):
+    def say(text):
+        monkeypatch.setattr(ReplyForm, "_constraint", lambda *_: StructuredOutputsParams(choice=[text]))
+
+    return say
+
+
+def test_a_chat_has_its_parts_streamed_or_not_and_offline(agents, client, agent_llm, say):
+    say(SCRIPT)
+    asked = {"model": "tiny", "messages": HELLO, "tools": [COUNT], "seed": 3, "n": 2}
+    choices = agents.post(CHAT, **asked)["choices"]
+    with client.chat.completions.stream(**asked) as stream:
+        streamed = [event.snapshot for event in stream if event.type == "chunk"][-1].choices
+    params = SamplingParams(seed=3, n=2, max_tokens=None)
+    (offline,) = agent_llm.chat(HELLO, params, False, tools=[COUNT], reasoning_parser="qwen3")
+    for choice, chunks, sample in zip(choices, streamed, offline.outputs, strict=True):
+        message, calls = choice["message"], list(map(asdict, sample.tool_calls))
+        assert (message["reasoning"], message["content"], message["tool_calls"]) == ("Hm.", "Sure.", calls)
+        assert [call["function"]["arguments"] for call in calls] == [ARGUMENTS, "{}"]
+        assert (sample.text, sample.reasoning, sample.content) == (SCRIPT, "Hm.", "Sure.")
+        assert (chunks.message.reasoning, chunks.message.content) == ("Hm.", "Sure.")
+        assert [(c.id, c.function.arguments) for c in chunks.message.tool_calls] == [
+            (call.id, call.function.arguments) for call in sample.tool_calls
+        ]
+        assert choice["finish_reason"] == chunks.finish_reason == "tool_calls"
+    alone = agents.post(CHAT, **asked | {"seed": 4, "n": 1, "include_reasoning": False})["choices"][0][
+        "message"
+    ]
+    assert alone == {name: choices[1]["message"][name] for name in ("role", "content", "tool_calls")}
+    assert alone["tool_calls"] != choices[0]["message"]["tool_calls"]
+
+
+def test_without_flags_thoughts_stay_in_the_content_and_seeds_are_fresh(agent_llm, say):
+    say(SCRIPT)
+    with serving(agent_llm, exclude_tools_when_tool_choice_none=True) as plain:
+        first, second = (plain.post(CHAT, messages=HELLO, tools=[COUNT]) for _ in range(2))
+        hidden = plain.post("/tokenize", messages=HELLO, tools=[COUNT], tool_choice="none")
+        assert hidden == plain.post("/tokenize", messages=HELLO)
+    assert first["choices"][0]["message"]["content"] == "<think>\nHm.\n</think>\n\nSure."
+    assert first["seed"] != second["seed"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"), [({"tool_choice": "none"}, "stop"), ({"max_tokens": 60}, "length")]
+)
+def test_a_call_that_is_unwanted_or_cut_off_is_content(agents, say, options, reason):
+    say(SCRIPT)
+    asked = {"messages": HELLO, "tools": [COUNT], **options}
+    (choice,) = agents.post(CHAT, **asked)["choices"]
+    assert "tool_calls" not in choice["message"] and choice["finish_reason"] == reason
+    assert choice["message"]["content"] == SCRIPT[: options.get("max_tokens")].partition("\n\n")[2]
+    assert joined(agents.chunks(CHAT, **asked)) == [choice]
+
+
+def test_responses(agents, client, say):
+    say(SCRIPT)
+    asked = {"model": "tiny", "input": "Hello", "tools": [FLAT_COUNT]}
+    whole = agents.post(RESPONSES, **asked)
+    openai.types.responses.Response.model_validate(whole, strict=False)
+    thought, text, call, _ = whole["output"]
+    assert (thought["content"][0]["text"], text["content"][0]["text"]) == ("Hm.", "Sure.")
+    assert (call["name"], call["arguments"], whole["status"]) == ("count", ARGUMENTS, "completed")
+    assert whole["usage"]["output_tokens_details"]["reasoning_tokens"] == len("<think>\nHm.\n</think>")
+    chat = agents.post(CHAT, messages=HELLO, tools=[COUNT])
+    assert (chat["seed"], chat["choices"][0]["message"]["tool_calls"][0]["id"]) == (
+        whole["seed"],
+        call["call_id"],
+    )
+
+    events = named_events(agents, RESPONSES, asked)
+    for event in events:
+        pydantic.TypeAdapter(openai.types.responses.ResponseStreamEvent).validate_python(event)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert done == events[-1]["response"]["output"] == whole["output"]
+    deltas = ["".join(e.get("delta", "") for e in events if e.get("item_id") == item["id"]) for item in done]
+    assert deltas == ["Hm.", "Sure.", ARGUMENTS, "{}"]
+    with client.responses.stream(**asked) as stream:
+        assert stream.get_final_response().output_text == "Sure."
+    cut = client.responses.create(**asked, max_output_tokens=3)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def named_events(endpoint, path, body):
+    *events, rest = endpoint.http.post(path, json=body | {"stream": True}).text.split("\n\n")
+    found = [json.loads(event.partition("\ndata: ")[2]) for event in events]
+    assert not rest and [event.split("\n")[0] for event in events] == [f"event: {e['type']}" for e in found]
+    return found
+
+
+def test_responses_take_custom_tools_and_namespaces(agents, say):
+    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: /a/"}}
+    tools = [patch, {"type": "namespace", "name": "maths", "tools": [FLAT_COUNT]}, {"type": "web_search"}]
+    calls = ({"name": "patch", "arguments": {"input": " a\n"}}, {"name": "maths__count", "arguments": {}})
+    say("".join(f"<tool_call>{json.dumps(call)}</tool_call>" for call in calls))
+    custom, function = named_events(agents, RESPONSES, {"input": "a", "tools": tools})[-1]["response"][
+        "output"
+    ]
+    assert (custom["type"], custom["name"], custom["input"]) == ("custom_tool_call", "patch", " a\n")
+    assert (function["namespace"], function["name"]) == ("maths", "count")
+    again = agents.post(RESPONSES, input=[*HELLO, custom, function], max_output_tokens=1)
+    history = [*HELLO, {"role": "assistant", "tool_calls": [{"function": call} for call in calls]}]
+    assert again["seed"] == agents.post(CHAT, messages=history, max_tokens=1)["seed"]
+
+
+def test_messages(agents, claude, say):
+    say(SCRIPT)
+    asked = {"model": "tiny", "messages": HELLO, "tools": [ANTHROPIC_COUNT], "max_tokens": 300}
+    raw = agents.http.post(MESSAGES, json=asked).text
+    whole = anthropic.types.Message.model_validate_json(raw)
+    thought, text, call, _ = whole.content
+    assert (thought.thinking, text.text, call.name, whole.stop_reason) == (
+        "Hm.",
+        "Sure.",
+        "count",
+        "tool_use",
+    )
+    assert f'"input":{ARGUMENTS}}}' in raw
+    with claude.messages.stream(**asked) as stream:
+        streamed = stream.get_final_message()
+    assert streamed.to_dict(exclude_none=True) | {"id": whole.id} == whole.to_dict(exclude_none=True)
+    counted = claude.messages.count_tokens(model="tiny", messages=HELLO, tools=[ANTHROPIC_COUNT])
+    assert counted.input_tokens == whole.usage.input_tokens
+    stopped = claude.messages.create(**asked, stop_sequences=["re."])
+    assert (stopped.stop_reason, stopped.stop_sequence, stopped.content[1].text) == (
+        "stop_sequence",
+        "re.",
+        "Su",
+    )
+    assert claude.messages.create(**asked | {"max_tokens": 2}).stop_reason == "max_tokens"
+
+
+def test_one_history_is_one_prompt_on_every_route(agents):
+    """With --seed-from-request, equal seeds show equal prompts."""
+    call = {"id": "a", "type": "function", "function": {"name": "count", "arguments": '{"to": 2}'}}
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        *HELLO,
+        {"role": "assistant", "content": "Sure.", "reasoning": "Hm.", "tool_calls": [call, call]},
+        *[{"role": "tool", "tool_call_id": "a", "content": "1 2"}] * 2,
+        {"role": "user", "content": "And?"},
+        {"role": "system", "content": "Later."},
+    ]
+    items = [
+        *HELLO,
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Sure."}]},
+        *[{"type": "function_call", "call_id": "a", **call["function"]}] * 2,
+        *[{"type": "function_call_output", "call_id": "a", "output": "1 2"}] * 2,
+        {"role": "user", "content": [{"type": "input_text", "text": "And?"}]},
+        {"role": "developer", "content": "Later."},
+    ]
+    use = {"type": "tool_use", "id": "a", "name": "count", "input": {"to": 2}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "1 2"}
+    turns = [
+        *HELLO,
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, text("Sure."), use, use]},
+        {"role": "user", "content": [result, result | {"content": [text("1 2")]}, text("And?")]},
+        chat[-1],
+    ]
+    system = [text("x-anthropic-billing-header: 123"), text("Be brief.")]
+    bodies = {
+        CHAT: {"messages": chat, "tools": [COUNT], "reasoning_effort": "low"},
+        RESPONSES: {"input": items, "instructions": "Be brief.", "tools": [FLAT_COUNT], "reasoning": {"effort": "low"}},
+        MESSAGES: {"messages": turns, "system": system, "tools": [ANTHROPIC_COUNT], "output_config": {"effort": "low"}},
+    }  # fmt: skip
+    assert len({agents.post(path, **body, max_tokens=1)["seed"] for path, body in bodies.items()}) == 1
+    prompt = agents.post("/detokenize", tokens=agents.post("/tokenize", **bodies[CHAT])["tokens"])["prompt"]
+    assert "effort low" in prompt and "<think>Hm.</think>Sure." in prompt and prompt.endswith("<think>\n")
+    assert (
+        agents.post(CHAT, **bodies[CHAT] | {"reasoning_effort": "high"}, max_tokens=1)["seed"]
+        != agents.post(CHAT, **bodies[CHAT], max_tokens=1)["seed"]
+    )
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def test_a_last_turn_of_the_assistants_is_continued(agents):
+    turns = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    continued = {"add_generation_prompt": False, "continue_final_message": True}
+    count = agents.post("/tokenize", messages=turns, **continued)["count"]
+    assert agents.post(f"{MESSAGES}/count_tokens", messages=turns) == {"input_tokens": count}
+
+
+def test_equal_prompts_in_one_request_get_different_derived_seeds(agents):
+    first, again = (agents.post(prompt=["a", "a"], max_tokens=4) for _ in range(2))
+    assert len(set(first["seed"])) == 2 and first["choices"] == again["choices"]
+    assert agents.post(prompt="a", max_tokens=1, seed=5)["seed"] == 5
+
+
+@pytest.mark.parametrize("format", TEMPLATES)
+def test_required_calls_are_valid_and_the_same_in_any_batch(agent_llm, format):
+    def chat(conversations, seeds):
+        params = [SamplingParams(seed=seed, max_tokens=300) for seed in seeds]
+        options = {"tools": [PAINT, COUNT], "tool_choice": "required", "parallel_tool_calls": False}
+        return agent_llm.chat(conversations, params, False, chat_template=TEMPLATES[format], **options)
+
+    together = [output.outputs[0] for output in chat([HELLO] * 3, range(3))]
+    assert chat([HELLO], [2])[0].outputs[0] == together[2]
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in (PAINT, COUNT)}
+    for sample in together:
+        (call,) = sample.tool_calls
+        jsonschema_rs.validate(schemas[call.function.name], json.loads(call.function.arguments))
+        assert (sample.content, sample.finish_reason) == ("", "stop")
+
+
+def test_calls_can_be_sent_back_offline(agent_llm):
+    params, named = SamplingParams(max_tokens=200), {"type": "function", "function": {"name": "count"}}
+    (call,) = agent_llm.chat(HELLO, params, False, tools=[COUNT], tool_choice=named)[0].outputs[0].tool_calls
+    (output,) = agent_llm.chat([*HELLO, {"role": "assistant", "tool_calls": [call]}], use_tqdm=False)
+    assert json.dumps(json.loads(call.function.arguments)) in output.prompt
+    assert output.outputs[0].tool_calls is None
+
+
+def test_a_named_call_on_every_route(client, claude):
+    off = {"chat_template_kwargs": {"enable_thinking": False}}
+    common = {"model": "tiny", "extra_body": off | {"seed": 1}}
+    named = {"type": "function", "function": {"name": "count"}}
+    reply = client.chat.completions.create(messages=HELLO, tools=[COUNT], tool_choice=named, **common)
+    (call,) = reply.choices[0].message.tool_calls
+    assert reply.choices[0].message.content is None and json.loads(call.function.arguments)["to"] in range(10)
+    named = {"type": "function", "name": "count"}
+    (item,) = client.responses.create(input="Hello", tools=[FLAT_COUNT], tool_choice=named, **common).output
+    assert (item.call_id, item.arguments) == (call.id, call.function.arguments)
+    common |= {"messages": HELLO, "tools": [ANTHROPIC_COUNT], "max_tokens": 200}
+    for choice in ({"type": "tool", "name": "count"}, {"type": "any", "disable_parallel_tool_use": True}):
+        (block,) = claude.messages.create(tool_choice=choice, **common).content
+        assert (block.id, block.input) == (call.id, json.loads(call.function.arguments))
+
+
+class Verdict(pydantic.BaseModel):
+    guilty: bool
+
+
+def test_structured_output_on_every_route(server, llm):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0)
+    claude = anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0)
+    common = {"model": "tiny", "extra_body": {"seed": 2}}
+    message = (
+        client.chat.completions.parse(messages=HELLO, response_format=Verdict, **common).choices[0].message
+    )
+    schema = Verdict.model_json_schema() | {"additionalProperties": False}
+    params = SamplingParams(seed=2, max_tokens=None, structured_outputs={"json": schema})
+    assert message.content == llm.chat(HELLO, params, False)[0].outputs[0].text
+    assert (
+        client.responses.parse(input="Hello", text_format=Verdict, **common).output_parsed == message.parsed
+    )
+    reply = claude.messages.parse(messages=HELLO, output_format=Verdict, max_tokens=200, **common)
+    assert reply.parsed_output == message.parsed
+    choice = server.post(prompt="a", structured_outputs={"choice": ["yes", "no"]})["choices"][0]
+    assert choice["text"] in ("yes", "no") and choice["finish_reason"] == "stop"
+    started = server.post(prompt="a", response_format={"type": "json_object"}, max_tokens=1)
+    assert started["choices"][0]["text"] == "{"
+
+
+UNIQUE = {"type": "array", "uniqueItems": True}
+IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value", "cause"),
+    [
+        (CHAT, "tools", [tool("f", strict=True, a=UNIQUE)], "uniqueItems"),
+        (CHAT, "tools", [{"type": "custom"}], "tools[0]"),
+        (CHAT, "tool_choice", "required", "no tools"),
+        (CHAT, "response_format", {"type": "json_schema", "json_schema": {"schema": UNIQUE}}, "uniqueItems"),
+        (CHAT, "response_format", {"type": "xml"}, "json_object"),
+        (CHAT, "structured_outputs", {"regex": "("}, "cannot be enforced"),
+        (COMPLETIONS, "reasoning_effort", "low", "does not support"),
+        (RESPONSES, "previous_response_id", "resp_1", "nothing is stored"),
+        (RESPONSES, "input", [{"id": "msg_1"}], "item_reference"),
+        (RESPONSES, "input", IMAGE, "input_text"),
+        (RESPONSES, "input", "a" * 1280, "too long"),
+        (RESPONSES, "max_output_tokens", 1281, "max_model_len"),
+        (RESPONSES, "text", {"format": {"type": "json_schema", "schema": UNIQUE}}, "uniqueItems"),
+        (RESPONSES, "background", True, "does not support"),
+        (MESSAGES, "messages", IMAGE, "image"),
+        (MESSAGES, "stop_sequences", ["a"] * 65, "--max-stop-strings"),
+        (MESSAGES, "tools", [{"type": "web_search_20250305", "name": "web_search"}], "custom"),
+        (MESSAGES, "n", 2, "does not support"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_refusal_names_the_field_and_the_cause(agents, path, field, value, cause):
+    error = agents.refusal(path, **BODIES.get(path, {"prompt": "a"}) | {field: value})
+    assert error["code"] == 400 and cause in error["message"]
+    assert error["param"] == field or cause == "too long"
+
+
+def test_tools_are_refused_where_no_format_is_known(server):
+    assert "--tool-call-parser" in server.refusal(CHAT, messages=HELLO, tools=[COUNT])["message"]
+
+
+def test_errors_have_each_apis_form(agents, claude, ending_early):
+    asked = {"model": "tiny", "messages": HELLO, "max_tokens": 5}
+    with pytest.raises(anthropic.AuthenticationError):
+        claude.with_options(api_key="wrong").messages.create(**asked)
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        claude.messages.create(**asked | {"model": "absent"})
+    assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", "not_found_error")
+    with ending_early("error"):
+        with pytest.raises(anthropic.InternalServerError, match="not finite"):
+            claude.messages.create(**asked)
+        with pytest.raises(anthropic.APIStatusError, match="not finite"):
+            list(claude.messages.create(**asked, stream=True))
+        assert named_events(agents, RESPONSES, {"input": "a"})[-1]["type"] == "response.failed"
+
+
+@pytest.mark.parametrize(("path", "part"), [(RESPONSES, "output"), (MESSAGES, "content")])
+def test_the_new_routes_replay_count_and_pass_the_proxy(server, proxy, path, part):
+    asked, before = BODIES[path] | {"max_tokens": 6, "ignore_eos": True, "cache_salt": path}, server.metrics()
+    first = server.post(path, **asked)
+    headers = {"Authorization": "", "x-api-key": KEY}
+    again = proxy.http.post(path, json=asked | {"seed": first["seed"]}, headers=headers).json()
+    assert (again[part], again["seed"]) == (first[part], first["seed"])
+    grown = server.growth_since(before)
+    assert (grown["generation_tokens_total"], grown["jaxinfer:kv_pulls_total:imported"]) == (12, 1)
