@@ -287,5 +287,5 @@ def _given_seeds(given: int | list[int] | None, prompts: int) -> list[int | None
     return [SamplingParams(seed=seed).seed for seed in seeds]
 
 
-def _over_limit(name: str, asked: str, flag: str, limit: int) -> ApiError:
-    return ApiError(400, f"{name} comes to {asked}, and the server's {flag} is {limit}. Ask for fewer.", name)
+def _over_limit(name: str, asked: str, flag: str, limit: int) -> ValueError:
+    return ValueError(f"{name} comes to {asked}, and the server's {flag} is {limit}. Ask for fewer.")

@@ -130,7 +130,11 @@ class _Writer:
         )
 
     def _tag(self, tag: Format) -> str:
-        return self._rule(f"{self._literal(tag['begin'])} {self._body(tag)}")
+        begin = self._literal(tag["begin"])
+        # Free text in another branch would be the longer match, and so swallow the tag.
+        if tag["content"] == {"type": "any_text"} and tag["begin"] and not self._special.search(tag["begin"]):
+            begin = self._rule(begin, "[lazy]")
+        return self._rule(f"{begin} {self._body(tag)}")
 
     def _triggered(self, format: Format) -> str:
         if not all(isinstance(trigger, str) and trigger for trigger in format["triggers"]):

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("fastapi")
 anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
 
-import jsonschema_rs
+import jsonschema
 import pydantic
 import uvicorn
 
@@ -280,7 +280,7 @@ def test_required_calls_are_valid_and_the_same_in_any_batch(agent_llm, format):
     schemas = {each["function"]["name"]: each["function"]["parameters"] for each in (PAINT, COUNT)}
     for sample in together:
         (call,) = sample.tool_calls
-        jsonschema_rs.validate(schemas[call.function.name], json.loads(call.function.arguments))
+        jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
         assert (sample.content, sample.finish_reason) == ("", "stop")
 
 

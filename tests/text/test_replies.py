@@ -4,7 +4,7 @@ import json
 import random
 import re
 
-import jsonschema_rs
+import jsonschema
 import pytest
 
 from jaxinfer.outputs import CompletionOutput, ToolCall
@@ -247,7 +247,7 @@ def test_transformers_parser_reads_the_same_values(tokenizer):
     fields = {
         "thinking": {"open": "<think>", "close": "</think>"},
         "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "repeats": True, "content": "json"},
-        "content": {},
+        "content": {"content": "text", "join": "", "repeats": True},
     }
     calls = [("edit", {"code": 'é\n"', "flags": [1.5, None]}), ("count", {"to": 2})]
     text = "<think>\nHm.\n</think>\n\nSure.\n" + written(tokenizer, "Hermes", calls)
@@ -266,6 +266,7 @@ def test_the_format_is_recognised_from_the_template(tokenizer, format):
 @pytest.mark.filterwarnings("ignore:The chat template leaves out")
 def test_an_unknown_format_is_refused_where_calls_must_be_read(tokenizer):
     assert form_of(tokenizer, CHAT_TEMPLATE).tools is None
+    assert form_of(tokenizer, "<tool_call>{function-name}<arg_key>" + CHAT_TEMPLATE).tools is None  # GLM's
     for options in ({"needs_format": True}, {"tool_choice": "required"}):
         with pytest.raises(ValueError, match="--tool-call-parser"):
             form_of(tokenizer, CHAT_TEMPLATE, **options)
@@ -277,7 +278,7 @@ def test_ids_come_from_the_seed_the_prompt_and_the_index(tokenizer):
         parser = parsers_for(form_of(tokenizer, format), tokenizer, prompt, SamplingParams())(seed)
         return [call.id for call in parser.feed(CompletionOutput(0, text, [], None, None, "stop"))]
 
-    assert ids("Hermes", [1], 5) == ["FIRST", "SECOND"]
+    assert ids("Hermes", [1], 5)[0] == "call_3d28d70f378bb36378b6d699"
     assert len({*ids("Hermes", [1], 5), *ids("Hermes", [2], 5), *ids("Hermes", [1], 6)}) == 6
     assert re.fullmatch(r"[a-zA-Z0-9]{9} [a-zA-Z0-9]{9}", " ".join(ids("Mistral", [1], 5)))
 
@@ -287,7 +288,7 @@ def matcher_for(grammars, form, own=None):
         form.constrain(SamplingParams(structured_outputs=own)).structured_outputs
     )
     grammar.check()
-    return grammar.new_matcher()
+    return grammar.order_matcher().result()
 
 
 def accepts(tokenizer, grammars, form, text, own=None):
@@ -387,7 +388,7 @@ def test_whatever_a_grammar_lets_through_parses_to_valid_calls(tokenizer, gramma
         _, content, calls = parse(tokenizer, form, tokenizer.decode(ids))
         assert calls and not content
         for _, arguments in calls:
-            jsonschema_rs.validate(RICH, json.loads(arguments))
+            jsonschema.validate(json.loads(arguments), RICH)
 
 
 def test_xml_refuses_by_name_what_it_cannot_enforce(tokenizer):

@@ -52,7 +52,7 @@ class CallFormat(ABC):
 
 
 class Hermes(CallFormat):
-    SIGN, OPENERS, CLOSER = r"<tool_call>\s*\{", ("<tool_call>",), "</tool_call>"
+    SIGN, OPENERS, CLOSER = r"<tool_call>\s*\{\W*(name|arguments)", ("<tool_call>",), "</tool_call>"
 
     def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
         call, at = _json_call(text, after("<tool_call>", text, at))
