@@ -94,9 +94,9 @@ def run_agent():
 
 def keep_busy(number, started, done):
     """Returns how many chunks of other text it got."""
-    chunks, prompt = 0, f"Story {number}. " + "Once upon a time, " * number
+    chunks, ask = 0, [{"role": "user", "content": f"Tell a story about {number + 2} cats."}]
     while not done.is_set():
-        with client.completions.create(model=model, prompt=prompt, max_tokens=100, stream=True) as stream:
+        with client.chat.completions.create(model=model, messages=ask, max_tokens=100, stream=True) as stream:
             for _ in stream:
                 chunks += 1
                 started.set()

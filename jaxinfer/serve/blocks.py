@@ -22,6 +22,7 @@ class Block:
     name: str  # the same in a replay
     first: Piece
     texts: list[str] = field(default_factory=list)
+    cut_short: bool = False
 
     @property
     def call(self) -> ToolCall | None:
@@ -75,7 +76,8 @@ class BlockReply(Reply):
             yield self._block_delta(block, block.texts[-1])
             if block.call:
                 yield from self._close()
-        if sample.finished():
+        if self._open and sample.finished():
+            self._open.cut_short = sample.finish_reason != "stop"
             yield from self._close()
 
     def _close(self) -> Iterator[str]:

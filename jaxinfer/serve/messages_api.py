@@ -1,5 +1,6 @@
 """Anthropic's Messages API, translated to a chat and back."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,7 +14,7 @@ from jaxinfer.serve.replies import Fields
 from jaxinfer.serve.wire import ApiError, named_event, to_json
 
 # Claude Code's first system block. It changes with each request, which would defeat caching and replay.
-_BILLING_HEADER = "x-anthropic-billing-header"
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 
 
 class TextBlock(BaseModel):
@@ -115,8 +116,8 @@ class MessagesBody(TranslatedBody):
     output_format: OutputFormat | None = None  # the older place of output_config.format
 
     def translated(self) -> Fields:
-        system = [block.text for block in self.system or [] if not block.text.startswith(_BILLING_HEADER)]
-        messages = [{"role": "system", "content": system}] if any(system) else []
+        system = [text for block in self.system or [] if (text := _BILLING_HEADER.sub("", block.text))]
+        messages: list[Fields] = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.messages()]
         prefilled, format = (
             messages[-1]["role"] == "assistant",

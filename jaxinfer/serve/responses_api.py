@@ -286,7 +286,8 @@ class ResponsesReply(BlockReply):
         }
 
     def _item(self, block: Block, done: bool = True) -> Fields:
-        item: Fields = {"id": _id(block), "status": "completed" if done else "in_progress"}
+        status = "incomplete" if block.cut_short else "completed"
+        item: Fields = {"id": _id(block), "status": status if done else "in_progress"}
         if not (call := block.call):
             item["content"] = [_part(block, block.text)] if done else []
             own = (

@@ -155,7 +155,8 @@ def test_responses(agents, client, say):
     assert deltas == ["Hm.", "Sure.", ARGUMENTS, "{}"]
     with client.responses.stream(**asked) as stream:
         assert stream.get_final_response().output_text == "Sure."
-    cut = client.responses.create(**asked, max_output_tokens=3)
+    cut = client.responses.create(**asked, max_output_tokens=10)
+    assert cut.output[0].status == "incomplete"
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 

@@ -18,6 +18,7 @@ from tests.support.helpers import generate, params, random_ids
 
 SAMPLED = {"temperature": 0.8, "seed": 9}
 VALID = {"prompt": "Hello", "messages": HELLO, "tokens": [1], "max_tokens": 3, "max_completion_tokens": 3}
+VALID_FOR = {"/v1/responses": {"input": "Hello", "max_tokens": 3}}
 # At the edge of what passes the checks, so that they reach the engine.
 EXTREMES = [
     {"seed": 2**64 - 1, "n": 3},
@@ -31,7 +32,7 @@ EXTREMES = [
 def fuzzed_bodies(schema, examples):
     """Bodies that fit our schema and bodies that break it, whole and one field at a time."""
     found, routes = [], schemathesis.openapi.from_dict(schema)
-    for path in (COMPLETIONS, CHAT, "/tokenize", "/detokenize"):
+    for path in (COMPLETIONS, CHAT, "/v1/responses", "/v1/messages", "/tokenize", "/detokenize"):
         for mode in schemathesis.GenerationMode:
             for body in draw(routes[path]["POST"].as_strategy(generation_mode=mode), examples):
                 if not isinstance(body, dict):
@@ -41,7 +42,7 @@ def fuzzed_bodies(schema, examples):
                     transfer["remote_host"] = transfer["remote_port"] = None  # name no other machine
                 # Nearly every whole body has several faults, of which a server sees only the first.
                 found += [(path, {"max_tokens": 3} | body | {"model": None})]
-                found += [(path, VALID | {name: value}) for name, value in body.items()]
+                found += [(path, VALID_FOR.get(path, VALID) | {name: value}) for name, value in body.items()]
     found += [(path, VALID | extreme) for path in (COMPLETIONS, CHAT) for extreme in EXTREMES]
     return [(path, body if isinstance(body, bytes) else json.dumps(body).encode()) for path, body in found]
 
@@ -92,7 +93,7 @@ def test_soak(server, prefill, proxy, llm, rounds, examples, tmp_path, monkeypat
                 statuses[response.status] += 1
                 assert response.status in (200, 400, 404), (path, content, await response.text())
                 if response.content_type == "application/json":  # a stream is simply dropped
-                    assert ("error" in await response.json()) == (response.status != 200)
+                    assert bool((await response.json()).get("error")) == (response.status != 200)
 
     async def kill_prefill():
         answered = len(answers)

@@ -265,8 +265,9 @@ def test_the_format_is_recognised_from_the_template(tokenizer, format):
 
 @pytest.mark.filterwarnings("ignore:The chat template leaves out")
 def test_an_unknown_format_is_refused_where_calls_must_be_read(tokenizer):
-    assert form_of(tokenizer, CHAT_TEMPLATE).tools is None
-    assert form_of(tokenizer, "<tool_call>{function-name}<arg_key>" + CHAT_TEMPLATE).tools is None  # GLM's
+    for template in (CHAT_TEMPLATE, "<tool_call>{function-name}<arg_key>" + CHAT_TEMPLATE):  # as GLM's
+        with pytest.warns(UserWarning, match="neither parsed"):
+            assert form_of(tokenizer, template).tools is None
     for options in ({"needs_format": True}, {"tool_choice": "required"}):
         with pytest.raises(ValueError, match="--tool-call-parser"):
             form_of(tokenizer, CHAT_TEMPLATE, **options)

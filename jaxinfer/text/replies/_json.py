@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any, NoReturn
 
+from jaxinfer.options.values import as_text
+
 _MAX_DEPTH = 100
 
 
@@ -17,7 +19,7 @@ _decode = json.JSONDecoder(parse_int=float, parse_constant=_no_constant).raw_dec
 
 def after(pattern: str, text: str, at: int) -> int:
     """Where a pattern ends that comes next, after any whitespace. Like the others, it raises ValueError."""
-    if found := re.compile(r"\s*+(?:" + pattern + ")").match(text, at):
+    if found := re.compile(r"[ \t\r\n]*+(?:" + pattern + ")").match(text, at):
         return found.end()
     raise ValueError(f"{pattern} does not follow")
 
@@ -61,7 +63,7 @@ def members_at(text: str, at: int) -> tuple[dict[str, str], int]:
 def string_of(value: str) -> str:
     if not value.startswith('"'):
         raise ValueError("not a string")
-    return json.loads(value)
+    return as_text("The string", json.loads(value))
 
 
 def to_json(value: Any) -> str:

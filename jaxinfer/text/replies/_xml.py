@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from jaxinfer.options.structured import MAX_CHARS
 from jaxinfer.outputs import FunctionCall
 from jaxinfer.text.replies import _tags
 from jaxinfer.text.replies._json import after, next_is, to_json, whole_value
@@ -66,10 +67,18 @@ def parameters(name: str, root: Schema) -> Part:
     if not properties and schema.get("additionalProperties", True):
         head = _tags.regex(r"<parameter=[^>\n]+")
         return _tags.any_number(_tags.sequence(head, _tags.text_between(">\n", "\n</parameter>\n")))
-    parts = [_tags.literal("")]
+    parts, size = [_tags.literal("")], 0
     for key, value in properties.items():
-        part = _tags.one_of(*(_parameter(key, branch, root) for branch in _branches(value, root)))
-        parts.append(part if key in required else _tags.optional(part))
+        ways = []
+        for branch in _branches(value, root):
+            ways.append(_parameter(key, branch, root))
+            if (
+                size := size + len(to_json(ways[-1]))
+            ) > MAX_CHARS:  # each has its own copy of the definitions
+                raise ValueError(
+                    f"tools has parameters for {name[:64]!r} that are too large. Use fewer $refs."
+                )
+        parts.append(_tags.one_of(*ways) if key in required else _tags.optional(_tags.one_of(*ways)))
     return _tags.sequence(*parts)
 
 
@@ -113,7 +122,7 @@ def _branches(schema: Any, root: Schema) -> list[Any]:
     """Schemas that together allow the same values, each of one type where that is easy to say."""
     done, waiting = [], [schema]
     for _ in range(_MAX_BRANCHES):  # references may go round in a circle
-        if not waiting:
+        if not waiting or len(waiting) > _MAX_BRANCHES:
             break
         branch = _mapping(given := _resolved(waiting.pop(), root))
         if branch.keys() - _NOTES == {"anyOf"} and isinstance(branch["anyOf"], list):

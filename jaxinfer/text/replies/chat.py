@@ -1,5 +1,6 @@
 """A chat's options, from which its prompt and the form of its reply follow, offline and in the server."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -15,6 +16,11 @@ from jaxinfer.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 
+_NO_FORMAT = (
+    f"The chat template shows no known format of calls. Name one of {', '.join(TOOL_CALL_PARSERS)} with "
+    '--tool-call-parser (offline, tool_call_parser=), or set tool_choice to "none" to get any call as text.'
+)
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -29,9 +35,7 @@ class Chat:
     parallel_tool_calls: bool
     tool_call_parser: str | None
     reasoning_parser: str | None
-    needs_format: bool = (
-        False  # without it, tools with default options only reach the prompt if none is known
-    )
+    needs_format: bool = False  # if not, tools in an unknown format get a warning
 
     def __post_init__(self) -> None:
         as_bool("parallel_tool_calls", self.parallel_tool_calls)
@@ -64,14 +68,12 @@ class Chat:
         format = (
             find_format(self.tokenizer, self.chat_template, self.tool_call_parser) if self.tools else None
         )
-        if not (format or self.needs_format) and self.tool_choice == "auto" and self.parallel_tool_calls:
+        by_default = self.tool_choice in (None, "auto") and self.parallel_tool_calls
+        if self.tools and by_default and not (format or self.needs_format):
+            warnings.warn(f"Calls are neither parsed nor held to strict schemas. {_NO_FORMAT}", stacklevel=2)
             return None, None
         if not (tools := read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)):
             return None, None
         if not format:
-            raise ValueError(
-                "tools cannot be called, since the chat template shows no known format of calls. "
-                f"Name one of {', '.join(TOOL_CALL_PARSERS)} with --tool-call-parser "
-                '(offline, tool_call_parser=), or set tool_choice to "none" to get any call as text.'
-            )
+            raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
         return tools, format

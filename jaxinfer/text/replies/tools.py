@@ -36,13 +36,16 @@ class Tools:
 
     def enforced(self) -> list[tuple[str, Schema]]:
         """Each name, with the schema that a grammar holds its arguments to."""
-        return [
-            (
-                function.name,
-                {"type": "object", **(function.parameters if function.strict or self.required else {})},
-            )
-            for function in self.functions
+        schemas = [
+            (each.name, {"type": "object", **(each.parameters if each.strict or self.required else {})})
+            for each in self.functions
         ]
+        for name, schema in schemas:
+            if schema["type"] != "object":
+                raise ValueError(
+                    f'tools has parameters for {name[:64]!r} whose type is not "object". Make it so.'
+                )
+        return schemas
 
 
 def read_tools(tools: Sequence[Any] | None, choice: Any, parallel: bool) -> Tools | None:
