@@ -116,7 +116,7 @@ class LLM:
         forms: list[ReplyForm] = []
 
         def job(conversation: Conversation, params: SamplingParams) -> Job:
-            prompt = chat.render(conversation)
+            prompt = chat.render(conversation, params.structured_outputs)
             forms.append(form := chat.reply_form(conversation, prompt))
             with form.naming_faults("structured_outputs" if params.structured_outputs else None):
                 return self._intake.generation(prompt, form.constrain(params), add_special_tokens=False)

@@ -108,7 +108,7 @@ class Desk:
         source = kind.parse(raw, self._most_in_chat)
         with self._checking(source, **kind.SPELLINGS):
             body = source.to_chat()
-            chat, prompt = self._render(body.messages, body)
+            chat, prompt = self._render(body.messages, body, constraint_of(body)[1])
             return len(chat.tokenizer.encode(prompt, body.add_special_tokens))
 
     @property
@@ -126,7 +126,7 @@ class Desk:
         }
         with ReplyForm().naming_faults(field):
             params = self._params(body, own, max_tokens=None)
-        chat, prompt = self._render(body.messages, body)
+        chat, prompt = self._render(body.messages, body, params.structured_outputs)
         (last,) = parse_messages([dict(body.messages[-1])])
         form = chat.reply_form([last], prompt)
         with form.naming_faults(field):
@@ -268,9 +268,11 @@ class Desk:
             return derive_seed(int(digest_of(job.prompt_ids()), 16), place)
         return secrets.randbits(53)
 
-    def _render(self, messages: list[Message], body: TemplateOptions) -> tuple[Chat, str]:
+    def _render(
+        self, messages: list[Message], body: TemplateOptions, constraint: Any = None
+    ) -> tuple[Chat, str]:
         chat = chat_of(body, self.model.require_tokenizer("A chat"), self.options)
-        text = chat.render([dict(message) for message in messages])
+        text = chat.render([dict(message) for message in messages], constraint)
         self._check_text_size("messages", len(text.encode()))
         return chat, text
 

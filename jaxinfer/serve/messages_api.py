@@ -98,7 +98,7 @@ class OutputFormat(BaseModel):
 
 
 class OutputConfig(BaseModel):
-    effort: str | None = Field(None, max_length=64)
+    effort: str | None = Field(default=None, max_length=64)
     format: OutputFormat | None = None
 
 
@@ -152,7 +152,7 @@ class MessagesReply(BlockReply):
         return f'{rest[:-1]},"content":[{",".join(map(written, self._blocks))}]}}'
 
     def _opening(self) -> Iterator[str]:
-        message = self._message() | {"content": [], "stop_reason": None, "stop_sequence": None}
+        message: Fields = self._message() | {"content": [], "stop_reason": None, "stop_sequence": None}
         yield named_event("message_start", message=message | {"usage": self._usage() | {"output_tokens": 0}})
 
     def _block_start(self, block: Block) -> Iterator[str]:

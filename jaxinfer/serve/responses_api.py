@@ -93,7 +93,7 @@ class ResponsesTool(BaseModel):
 
 
 class ReasoningOptions(BaseModel):
-    effort: str | None = Field(None, max_length=64)
+    effort: str | None = Field(default=None, max_length=64)
 
 
 class TextOptions(BaseModel):

@@ -9,9 +9,12 @@ from dataclasses import asdict
 import pytest
 
 pytest.importorskip("fastapi")
-anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
+pytest.importorskip("anthropic")
+pytest.importorskip("openai")
 
+import anthropic
 import jsonschema
+import openai
 import pydantic
 import uvicorn
 
@@ -31,9 +34,11 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 BODIES = {CHAT: {"messages": HELLO}, RESPONSES: {"input": "Hello"}, MESSAGES: {"messages": HELLO}}
 ARGUMENTS = '{ "to":2.50, "é": "</tool_call>" }'
 SCRIPT = (
-    '<think>\nHm.\n</think>\n\nSure.\n<tool_call>{"name": "count", "arguments": ' + ARGUMENTS + "}</tool_call>\n"
+    '<think>\nHm.\n</think>\n\nSure.\n<tool_call>{"name": "count", "arguments": '
+    + ARGUMENTS
+    + "}</tool_call>\n"
     '<tool_call>{"name": "count", "arguments": {}}</tool_call>'
-)  # fmt: skip
+)
 FLAT_COUNT = {"type": "function", **COUNT["function"]}
 ANTHROPIC_COUNT = {"name": "count", "input_schema": COUNT["function"]["parameters"]}
 
@@ -240,9 +245,19 @@ def test_one_history_is_one_prompt_on_every_route(agents):
     system = [text("x-anthropic-billing-header: 123"), text("Be brief.")]
     bodies = {
         CHAT: {"messages": chat, "tools": [COUNT], "reasoning_effort": "low"},
-        RESPONSES: {"input": items, "instructions": "Be brief.", "tools": [FLAT_COUNT], "reasoning": {"effort": "low"}},
-        MESSAGES: {"messages": turns, "system": system, "tools": [ANTHROPIC_COUNT], "output_config": {"effort": "low"}},
-    }  # fmt: skip
+        RESPONSES: {
+            "input": items,
+            "instructions": "Be brief.",
+            "tools": [FLAT_COUNT],
+            "reasoning": {"effort": "low"},
+        },
+        MESSAGES: {
+            "messages": turns,
+            "system": system,
+            "tools": [ANTHROPIC_COUNT],
+            "output_config": {"effort": "low"},
+        },
+    }
     assert len({agents.post(path, **body, max_tokens=1)["seed"] for path, body in bodies.items()}) == 1
     prompt = agents.post("/detokenize", tokens=agents.post("/tokenize", **bodies[CHAT])["tokens"])["prompt"]
     assert "effort low" in prompt and "<think>Hm.</think>Sure." in prompt and prompt.endswith("<think>\n")
@@ -291,6 +306,13 @@ def test_calls_can_be_sent_back_offline(agent_llm):
     (output,) = agent_llm.chat([*HELLO, {"role": "assistant", "tool_calls": [call]}], use_tqdm=False)
     assert json.dumps(json.loads(call.function.arguments)) in output.prompt
     assert output.outputs[0].tool_calls is None
+
+
+def test_beside_tools_the_model_is_told_what_its_answer_must_be(agent_llm):
+    params = SamplingParams(max_tokens=1, structured_outputs={"choice": ["yes", "no"]})
+    with_tools, without = (agent_llm.chat(HELLO, params, False, tools=some)[0] for some in ([COUNT], None))
+    assert "Hello\n\nOnce you need no more tools, answer with one of these: yes, no" in with_tools.prompt
+    assert without.prompt == "user: Hello<|end|>assistant: "
 
 
 def test_a_named_call_on_every_route(client, claude):

@@ -9,8 +9,11 @@ import sys
 import pytest
 
 pytest.importorskip("fastapi")
-anthropic, openai = pytest.importorskip("anthropic"), pytest.importorskip("openai")
+pytest.importorskip("anthropic")
+pytest.importorskip("openai")
 
+import anthropic
+import openai
 import pydantic
 
 from tests.serve.servers import KEY, ROOT

@@ -101,7 +101,12 @@ TO_2 = ("count", '{"to": 2}')
         ("Hermes", hermes("{,}") + hermes("{}"), hermes("{,}"), [("edit", "{}")]),
         ("Llama3", f'{{"name": "edit", "parameters": {ODD}}}', "", [("edit", ODD)]),
         ("Llama3", ' <|python_tag|>{"name": "count", "parameters": {"to": 2}}\n', "", [TO_2]),
-        ("Mistral", f'Hm[TOOL_CALLS]edit[ARGS]{{}}[TOOL_CALLS]count[ARGS]{TO_2[1]}', "Hm", [("edit", "{}"), TO_2]),
+        (
+            "Mistral",
+            f"Hm[TOOL_CALLS]edit[ARGS]{{}}[TOOL_CALLS]count[ARGS]{TO_2[1]}",
+            "Hm",
+            [("edit", "{}"), TO_2],
+        ),
         ("Mistral", f"<s>[TOOL_CALLS]edit[ARGS]{ODD}", "", [("edit", ODD)]),
         (
             "MistralList",
@@ -111,7 +116,8 @@ TO_2 = ("count", '{"to": 2}')
         ),
         (
             "QwenXml",
-            "So:\n\n" + xml(code='\n  if a < "b": </parameter>\n\n', line=3, note=None, flags="[1.0]", dry=True),
+            "So:\n\n"
+            + xml(code='\n  if a < "b": </parameter>\n\n', line=3, note=None, flags="[1.0]", dry=True),
             "So:",
             [
                 (
@@ -123,7 +129,7 @@ TO_2 = ("count", '{"to": 2}')
         ),
         ("QwenXml", xml(code=3, line="x", note=4), "", [("edit", '{"code": "3", "line": "x", "note": "4"}')]),
     ],
-)  # fmt: skip
+)
 def test_calls_come_out_as_they_were_written(tokenizer, format, text, content, calls):
     assert parse(tokenizer, form_of(tokenizer, format), text) == ("", content, calls)
 
@@ -134,7 +140,7 @@ def test_calls_come_out_as_they_were_written(tokenizer, format, text, content, c
         ("Hermes", "Then\n" + hermes('{"code": "cut o')[:-14]),
         ("Hermes", hermes('{"line": NaN}')),
         ("Hermes", hermes("[1]")),
-        ("Hermes", hermes("{}") [:-3]),
+        ("Hermes", hermes("{}")[:-3]),
         ("Hermes", '<tool_call>{"name": "edit", "line": 3}</tool_call>'),
         ("Hermes", '<tool_call>{"name": "edit", "name": "count"}</tool_call>'),
         ("Hermes", hermes('{"a":' + "[" * 200 + "]" * 200 + "}")),
@@ -148,7 +154,7 @@ def test_calls_come_out_as_they_were_written(tokenizer, format, text, content, c
         ("QwenXml", xml(code="a")[:-35]),
     ],
     ids=lambda value: value[:40],
-)  # fmt: skip
+)
 def test_a_call_that_does_not_parse_stays_in_the_content(tokenizer, format, text):
     assert parse(tokenizer, form_of(tokenizer, format), text) == ("", text, [])
 
@@ -310,10 +316,14 @@ ONLY_PAINT = {"mode": "auto", "tools": [{"type": "function", "function": {"name"
         ({"tool_choice": NAMED}, None, "count"),
         ({"tools": STRICT}, None, "text answer count paint bad_paint two"),
         ({"parallel_tool_calls": False}, None, "text answer count bad_count paint bad_paint"),
-        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": ONLY_PAINT}}, None, "text answer paint bad_paint"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": ONLY_PAINT}},
+            None,
+            "text answer paint bad_paint",
+        ),
         ({"tools": STRICT}, {"json": {"type": "array"}}, "answer count paint bad_paint two"),
     ],
-)  # fmt: skip
+)
 def test_a_grammar_allows_just_what_was_asked_for(tokenizer, grammars, format, options, own, allowed):
     count, paint = ("count", {"to": 2}), ("paint", {"colour": "red", "wet": True})
     calls = {"count": [count], "paint": [paint], "two": [count, paint], "unknown": [("other", {})]}
@@ -363,7 +373,10 @@ def test_a_grammar_of_ones_own_starts_after_the_thoughts(tokenizer):
 
 RICH = {
     "type": "object",
-    "$defs": {"Size": {"enum": ["S", "1"]}, "Box": {"type": "array", "items": {"$ref": "#/$defs/Size"}, "maxItems": 2}},
+    "$defs": {
+        "Size": {"enum": ["S", "1"]},
+        "Box": {"type": "array", "items": {"$ref": "#/$defs/Size"}, "maxItems": 2},
+    },
     "properties": {
         "size": {"$ref": "#/$defs/Size", "description": "How big"},
         "box": {"$ref": "#/$defs/Box"},
@@ -373,7 +386,7 @@ RICH = {
     },
     "required": ["size", "box", "day"],
     "additionalProperties": False,
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("format", TEMPLATES)

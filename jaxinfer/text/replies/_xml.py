@@ -39,7 +39,8 @@ _MAX_BRANCHES = 256
 def read_function(text: str, at: int, tools: Tools) -> tuple[FunctionCall, int]:
     if not (head := _FUNCTION.match(text, at)):
         raise ValueError("not a call")
-    root = function.parameters if (function := tools.named(head[1])) else {}
+    known = tools.named(head[1])
+    root = known.parameters if known else {}
     properties, members, at = _mapping(_mapping(_resolved(root, root)).get("properties")), [], head.end()
     while not next_is("</function>", text, at):
         if not (found := _PARAMETER.match(text, at)):

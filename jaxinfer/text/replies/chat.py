@@ -1,13 +1,15 @@
 """A chat's options, from which its prompt and the form of its reply follow, offline and in the server."""
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
+from jaxinfer.options.structured import StructuredOutputsParams, as_structured_outputs
 from jaxinfer.options.values import as_bool, refusal
-from jaxinfer.text._chat import parse_messages, with_both_names_for_thoughts
+from jaxinfer.text._chat import parse_messages, read_messages, with_both_names_for_thoughts
 from jaxinfer.text.replies.form import ReplyForm
 from jaxinfer.text.replies.formats import CallFormat, find_format
 from jaxinfer.text.replies.names import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -43,9 +45,14 @@ class Chat:
             if getattr(self, name) not in (None, *known):
                 raise refusal(name, f"one of {', '.join(known)}", getattr(self, name))
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, constraint: Any = None) -> str:
+        """`constraint` is the request's `structured_outputs`."""
+        if self.reasoning_parser:
+            conversation = with_both_names_for_thoughts(conversation)
+        if constraint is not None and (tools := self._calls[0]) and not tools.required:
+            conversation = _asking_for(as_structured_outputs("structured_outputs", constraint), conversation)
         return self.tokenizer.render_chat(
-            with_both_names_for_thoughts(conversation) if self.reasoning_parser else conversation,
+            conversation,
             chat_template=self.chat_template,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -77,3 +84,24 @@ class Chat:
         if not format:
             raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
         return tools, format
+
+
+def _asking_for(answer: StructuredOutputsParams, conversation: Conversation) -> Conversation:
+    """Tells the model what its answer must be, in the last of the user's messages.
+
+    Otherwise it means to write prose, which is masked, and may find another call likelier than the answer.
+    """
+    if answer.json:
+        wanted = f"JSON that fits this schema: {json.dumps(json.loads(answer.json), ensure_ascii=False)}"
+    elif answer.json_object:
+        wanted = "a JSON object."
+    elif answer.choice:
+        wanted = f"one of these: {', '.join(answer.choice)}"
+    elif answer.regex:
+        wanted = f"text that matches this pattern: {answer.regex}"
+    else:
+        return conversation
+    messages = read_messages(conversation)
+    for message in [message for message in messages if message["role"] == "user"][-1:]:
+        message["content"].append(f"\nOnce you need no more tools, answer with {wanted}")
+    return messages

@@ -7,6 +7,7 @@ import hashlib
 import re
 import string
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from jaxinfer.outputs import FunctionCall
 from jaxinfer.text.replies import _tags, _xml
@@ -138,7 +139,7 @@ class MistralList(Mistral):
         return _tags.amid_text([self.only_calls(tools)], "[TOOL_CALLS]", several=False)
 
 
-_BY_NAME = {
+_BY_NAME: dict[str, Callable[[], CallFormat]] = {
     "granite4": Hermes,
     "hermes": Hermes,
     "llama3_json": Llama3,

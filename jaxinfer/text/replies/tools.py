@@ -36,7 +36,7 @@ class Tools:
 
     def enforced(self) -> list[tuple[str, Schema]]:
         """Each name, with the schema that a grammar holds its arguments to."""
-        schemas = [
+        schemas: list[tuple[str, Schema]] = [
             (each.name, {"type": "object", **(each.parameters if each.strict or self.required else {})})
             for each in self.functions
         ]
