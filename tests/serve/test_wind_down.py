@@ -18,9 +18,9 @@ from jaxinfer.instance.async_streams import AsyncStreams
 from jaxinfer.serve.__main__ import main
 from jaxinfer.serve.app import make_app
 from jaxinfer.serve.connection import timed_protocol
+from jaxinfer.serve.desk import Desk
 from jaxinfer.serve.listener import Listener
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.orders import Desk
 from jaxinfer.serve.replies import Reply
 from jaxinfer.serve.threads import LARGE_BODY_BYTES
 from tests.serve.servers import (

@@ -110,7 +110,8 @@ TO_2 = ("count", '{"to": 2}')
         ("Mistral", f"<s>[TOOL_CALLS]edit[ARGS]{ODD}", "", [("edit", ODD)]),
         (
             "MistralList",
-            '[TOOL_CALLS] [{"name": "edit", "arguments": {}, "id": "a"}, {"name":"count","arguments":{"to": 2}}]',
+            '[TOOL_CALLS] [{"name": "edit", "arguments": {}, "id": "a"}, '
+            '{"name":"count","arguments":{"to": 2}}]',
             "",
             [("edit", "{}"), TO_2],
         ),
