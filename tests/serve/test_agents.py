@@ -1,9 +1,6 @@
 """Tools, thoughts and structured output over the three chat routes, with the official clients."""
 
-import contextlib
 import json
-import socket
-import threading
 from dataclasses import asdict
 
 import pytest
@@ -16,17 +13,13 @@ import anthropic
 import jsonschema
 import openai
 import pydantic
-import uvicorn
 
 from jaxinfer import SamplingParams
-from jaxinfer.instance.async_streams import AsyncStreams
-from jaxinfer.llm import instance_of
 from jaxinfer.sampling_params import StructuredOutputsParams
-from jaxinfer.serve.app import make_app
-from jaxinfer.serve.options import ServerOptions
 from jaxinfer.text.replies.form import ReplyForm
 from tests.serve.conftest import SMALL
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, Endpoint, joined, wait_until
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, joined
+from tests.serve.test_wind_down import in_this_process
 from tests.support.calls import COUNT, PAINT, TEMPLATES, tool
 from tests.support.helpers import small_llm
 
@@ -48,25 +41,11 @@ def agent_llm(tiny_model):
     return small_llm(tiny_model, **SMALL, chat_template=TEMPLATES["Hermes"])
 
 
-@contextlib.contextmanager
-def serving(llm, **flags):
-    """In this process, so that a test can put words in the model's mouth."""
-    options = ServerOptions(served_model_name=["tiny"], api_key=[KEY], **flags)
-    app = make_app(AsyncStreams(instance_of(llm)), "tiny", options)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        (thread := threading.Thread(target=server.run, args=[[listening]])).start()
-        try:
-            wait_until(lambda: server.started)
-            yield Endpoint(listening.getsockname()[1])
-        finally:
-            server.should_exit = True
-            thread.join()
-
-
 @pytest.fixture(scope="module")
 def agents(agent_llm):
-    with serving(agent_llm, reasoning_parser="qwen3", seed_from_request=True) as endpoint:
+    with in_this_process(
+        agent_llm, api_key=[KEY], reasoning_parser="qwen3", seed_from_request=True
+    ) as endpoint:
         yield endpoint
 
 
@@ -82,6 +61,8 @@ def claude(agents):
 
 @pytest.fixture
 def say(monkeypatch):
+    """Puts words in the model's mouth."""
+
     def say(text):
         monkeypatch.setattr(ReplyForm, "_constraint", lambda *_: StructuredOutputsParams(choice=[text]))
 
@@ -115,7 +96,7 @@ def test_a_chat_has_its_parts_streamed_or_not_and_offline(agents, client, agent_
 
 def test_without_flags_thoughts_stay_in_the_content_and_seeds_are_fresh(agent_llm, say):
     say(SCRIPT)
-    with serving(agent_llm, exclude_tools_when_tool_choice_none=True) as plain:
+    with in_this_process(agent_llm, api_key=[KEY], exclude_tools_when_tool_choice_none=True) as plain:
         first, second = (plain.post(CHAT, messages=HELLO, tools=[COUNT]) for _ in range(2))
         hidden = plain.post("/tokenize", messages=HELLO, tools=[COUNT], tool_choice="none")
         assert hidden == plain.post("/tokenize", messages=HELLO)

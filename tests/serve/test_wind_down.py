@@ -21,7 +21,7 @@ from jaxinfer.serve.connection import timed_protocol
 from jaxinfer.serve.desk import Desk
 from jaxinfer.serve.listener import Listener
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.replies import Reply
+from jaxinfer.serve.replies import ChoicesReply
 from jaxinfer.serve.threads import LARGE_BODY_BYTES
 from tests.serve.servers import (
     CHAT,
@@ -173,7 +173,7 @@ def test_an_early_end_reaches_the_client_and_harms_no_other(llm, ending_early, r
     [
         (Desk, "tokenize", "/tokenize", {"prompt": "a", "padding": " " * LARGE_BODY_BYTES}),
         (Desk, "chat", CHAT, {"messages": HELLO, "max_tokens": 1, "padding": " " * LARGE_BODY_BYTES}),
-        (Reply, "events", COMPLETIONS, {"prompt": "a" * 15, "prompt_logprobs": 20, "stream": True}),
+        (ChoicesReply, "events", COMPLETIONS, {"prompt": "a" * 15, "prompt_logprobs": 20, "stream": True}),
     ],
     ids=["tokenize", "chat", "reply"],
 )

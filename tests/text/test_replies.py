@@ -146,6 +146,7 @@ def test_calls_come_out_as_they_were_written(tokenizer, format, text, content, c
         ("Hermes", '<tool_call>{"name": "edit", "name": "count"}</tool_call>'),
         ("Hermes", hermes('{"a":' + "[" * 200 + "]" * 200 + "}")),
         ("Hermes", hermes('{"a":' + "[" * 2000)),
+        ("Hermes", "<tool_call>" * 64 + hermes("{}")),
         ("Llama3", '{"name": "Ada", "parameters": {}}'),
         ("Llama3", 'Write {"name": "edit", "parameters": {}}'),
         ("Llama3", '{"a": {"name": "edit", "parameters": {}}}'),

@@ -13,6 +13,9 @@ from jaxinfer.text.replies.form import ReplyForm
 from jaxinfer.text.replies.formats import CallFormat
 from jaxinfer.text.tokenizer import Tokenizer
 
+# Each costs a pass over the rest of the text, and a model in a loop may write thousands.
+_MAX_BROKEN_CALLS = 64
+
 
 @dataclass(frozen=True)
 class Thought:
@@ -67,7 +70,7 @@ class ReplyParser:
     def __init__(self, form: ReplyForm, text: MarkedText, identity: str) -> None:
         self._form, self._format, self._text = form, form.format, text
         self.identity = identity  # what ids are made from, so that a replay has the same ones
-        self.calls = 0
+        self.calls = self._broken_calls = 0
         self._thoughts_end = 0  # in the text, with their markers
         self._held, self._ended = "", False
         self._may_think, self._thinking = form.thoughts is not None and not form.thinking, form.thinking
@@ -123,7 +126,8 @@ class ReplyParser:
                 if not self._ended:  # the closer may have been inside an argument
                     return
                 yield Content(self._take(at + 1))
-                self._format = None if format.LEADS else format
+                self._broken_calls += 1
+                self._format = None if format.LEADS or self._broken_calls == _MAX_BROKEN_CALLS else format
                 continue
             self._take(end)
             self._after_call = True
