@@ -1,0 +1,124 @@
+"""The ops in forms that JAX can differentiate. A backward pass runs them in place of a backend's own.
+
+They make no promise about their bits, as their values reach only gradients.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import reference
+from pallas_kernels.backend import Backend, HeadNorm, Heads, Projected, Projection
+from pallas_kernels.kv_cache import rotate
+from pallas_kernels.page_tree import Attended, PageTree
+
+
+@jax.custom_vjp
+def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`table[ids]`. JAX's own gradient adds atomically on a GPU, and so differs from run to run."""
+    return table.at[ids].get(mode="clip")
+
+
+def _add_to_rows(saved: Any, d_rows: jax.Array) -> tuple[jax.Array, None]:
+    table, ids = saved
+    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)))
+
+    def add_if_alike(earlier: Any, later: Any) -> Any:
+        return later[0], later[1] + jnp.where(earlier[0] == later[0], earlier[1], 0)
+
+    _, sums = lax.associative_scan(add_if_alike, (ids[:, None], d_rows[order].astype(jnp.float32)))
+    is_last = jnp.append(ids[:-1] != ids[1:], True)
+    places = jnp.where(is_last, ids, len(table))
+    return jnp.zeros_like(table).at[places].set(sums.astype(table.dtype), mode="drop"), None
+
+
+take_rows.defvjp(lambda table, ids: (take_rows(table, ids), (table, ids)), _add_to_rows)
+
+
+@dataclass(frozen=True)
+class Differentiable:
+    """The part of `Backend` that takes each row alone, for float weights and with no padding rows."""
+
+    embed = staticmethod(take_rows)
+
+    def pack(self, weight: jax.Array) -> jax.Array:
+        return weight
+
+    def linear(
+        self,
+        x: jax.Array,
+        projections: Sequence[Projection],
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        multiplier: float = 1.0,
+    ) -> jax.Array:
+        weight, bias, *_ = jax.tree.map(lambda *parts: jnp.concatenate(parts), *projections)
+        out = jnp.matmul(x, weight.T, precision="highest")
+        return ((out if bias is None else out + bias) * multiplier).astype(out_dtype)
+
+    def add_linear(
+        self, onto: jax.Array, x: jax.Array, projection: Projection, live: jax.Array, multiplier: float = 1.0
+    ) -> jax.Array:
+        return onto + self.linear(x, [projection], live, onto.dtype, multiplier)
+
+    def swiglu(
+        self, x: jax.Array, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+    ) -> jax.Array:
+        gates, ups = (self.linear(x, [projection], live, jnp.float32) for projection in (gate, up))
+        return (jax.nn.silu(gates) * ups).astype(out_dtype)
+
+    def rms_norm(
+        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: None = None
+    ) -> jax.Array:
+        return reference.rms_norm(x, weight, eps)
+
+
+@dataclass(frozen=True)
+class TreeContext:
+    """Attention over whole sequences, whose plan is a `PageTree`. It keeps no cache, and has a gradient."""
+
+    backend: Any  # for the other ops: `kernels` again, or `Differentiable`
+    kernels: Backend
+
+    def attend(
+        self, projected: Projected, slots: None, cache: None, page_table: None, tree: PageTree, heads: Heads
+    ) -> tuple[jax.Array, None]:
+        kernels, (qkv, rope, *_), norms = self.kernels, projected, projected[2:]
+
+        # Its value comes from `stored`, as in a step. Its gradient goes to the Q, K and V that those become.
+        @jax.custom_vjp
+        def attention(turned: Any, stored: Any, tree: PageTree) -> jax.Array:
+            qkv, rope, gains = stored
+            own = [norm and HeadNorm(gain, norm.eps) for norm, gain in zip(norms, gains, strict=True)]
+            return self._attention(Projected(qkv, rope, *own), tree, heads)
+
+        def forward(turned: Any, stored: Any, tree: PageTree) -> tuple[jax.Array, Any]:
+            out = attention(turned, stored, tree)
+            return out, (*turned, out, tree)
+
+        def backward(saved: Any, d_out: jax.Array) -> Any:
+            q, k, v, out, tree = saved
+            return kernels.attention_gradients(Attended(q, k, v, out, d_out), tree, heads), None, None
+
+        attention.defvjp(forward, backward)
+        *q_and_k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+        q, k = (
+            rotate(reference.rms_norm(x, *norm) if norm else x, rope)
+            for x, norm in zip(q_and_k, norms, strict=True)
+        )
+        return attention((q, k, v), (qkv, rope, [norm and norm.weight for norm in norms]), tree), None
+
+    def _attention(self, projected: Projected, tree: PageTree, heads: Heads) -> jax.Array:
+        """As a prefill step does it, through a cache in which each row has the slot of its own number."""
+        kernels, rows, page_size = self.kernels, len(projected.qkv), self.kernels.tree_page
+        cache = jnp.zeros_like(kernels.cache_type(len(tree.end), page_size, heads, projected.qkv.dtype))
+        # Or `scan` would hoist the cache out of its loop, and then fail on a kernel's writing to it.
+        cache, _ = lax.optimization_barrier((cache, projected.qkv))
+        q, cache = kernels.rotate_and_store(projected, jnp.arange(rows), cache, heads)
+        plan = kernels.plan_attention(tree.spans(page_size), rows, heads, rows, decode_only=False)
+        return kernels.attention(q, cache, tree.page_table(), plan, heads)
