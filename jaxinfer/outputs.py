@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jaxinfer.options.structured import StructuredOutputsParams
+
 
 @dataclass
 class Logprob:
@@ -61,6 +63,7 @@ class RequestOutput:
     fingerprint: str
     metrics: Any = None
     kv_transfer_params: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None  # a chat's grammar, with its tools and thoughts
 
 
 @dataclass

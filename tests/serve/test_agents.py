@@ -281,6 +281,14 @@ def test_required_calls_are_valid_and_the_same_in_any_batch(agent_llm, format):
         assert (sample.content, sample.finish_reason) == ("", "stop")
 
 
+def test_a_chat_reports_the_grammar_that_replays_it(agent_llm):
+    params = SamplingParams(seed=1, max_tokens=20)
+    (output,) = agent_llm.chat(HELLO, params, False, tools=[COUNT], tool_choice="required")
+    params.structured_outputs = output.structured_outputs
+    (again,) = agent_llm.generate(output.prompt_token_ids, params, use_tqdm=False)
+    assert again.outputs[0].text == output.outputs[0].text == '<tool_call>\n{"name":'
+
+
 def test_calls_can_be_sent_back_offline(agent_llm):
     params, named = SamplingParams(max_tokens=200), {"type": "function", "function": {"name": "count"}}
     (call,) = agent_llm.chat(HELLO, params, False, tools=[COUNT], tool_choice=named)[0].outputs[0].tool_calls
