@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from jaxinfer.serve.orders import Desk
+from jaxinfer.serve.desk import Desk
 from tests.serve.servers import (
     CHAT,
     COMPLETIONS,
