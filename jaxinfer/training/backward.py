@@ -16,10 +16,11 @@ from jaxinfer.instance.worker import tracing_settings
 Function = Callable[[Any, Any], Any]  # of what has a gradient, and of constants
 
 
-def _with_backward(forward: Function, backward: Callable[[Any, Any, Any], Any]) -> Function:
+def _with_backward(forward: Function, backward: Callable[..., Any]) -> Function:
     # JAX traces both rules later, when the settings are the caller's again.
-    forward, backward = tracing_settings()(forward), tracing_settings()(backward)
-    function = jax.custom_vjp(forward)
+    forward = tracing_settings()(forward)
+    backward = tracing_settings()(backward)
+    function: Any = jax.custom_vjp(forward)
     function.defvjp(
         lambda *inputs: (forward(*inputs), inputs), lambda inputs, d_out: (backward(*inputs, d_out), None)
     )

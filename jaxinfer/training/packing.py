@@ -133,13 +133,13 @@ class Packer:
             columns[:, count : count + len(position)], lengths[seat] = own, len(position)
             count += len(position)
         columns[:, count:] = columns[:, count - 1, None]
-        source, token, seats, positions = columns
+        source, token, *targets = columns
         return Batch(
             np.arange(share.rows) < count,
-            share.first_place + seats,
+            share.first_place + targets[0],
             lengths,
             Inputs(tokens.ravel(), rope, tree),
-            Scored(source, token, Targets(seats, positions), masks),
+            Scored(source, token, Targets._make(targets), masks),
             self._tables(share.requests, stages, len(tokens), length),
             stages,
             shards,
