@@ -57,6 +57,8 @@ class Trainer:
 class Rollouts:
     def __init__(self, llm: LLM, args: Namespace, prompts: list[list[int]]) -> None:
         self.params = SamplingParams(n=args.samples, max_tokens=args.output, ignore_eos=True, logprobs=0)
+        if "speculative_config" in args.options:  # random weights would have no draft accepted
+            self.params.allowed_token_ids = [1, 2, 3]
         outputs = llm.generate(prompts, self.params, use_tqdm=False)
         samples = [sample for output in outputs for sample in output.outputs]
         self.prompts = [ids for ids in prompts for _ in range(args.samples)]
@@ -104,8 +106,7 @@ def main(parser: ArgumentParser) -> None:
     weights = policy.weights()
 
     def roll_out() -> Rollouts:
-        """A prompt repeats itself, so that n-gram speculation has something to draft."""
-        return Rollouts(llm, args, [(prompt(64) * args.prompt)[: args.prompt] for _ in range(args.groups)])
+        return Rollouts(llm, args, [prompt(args.prompt) for _ in range(args.groups)])
 
     rollouts = roll_out()
     together = np.arange(count)
