@@ -44,7 +44,7 @@ def train(weights, state, batch, advantages):
         ).sum() / batch.mask.sum(), logprobs
 
     gradients, logprobs = jax.grad(loss, has_aux=True)(weights)
-    updates, state = optimizer.update(gradients, state)
+    updates, state = optimizer.update(gradients, state, weights)
     return optax.apply_updates(weights, updates), state, logprobs
 
 
@@ -65,11 +65,8 @@ for step in range(args.steps):
     weights, state, logprobs = train(weights, state, batch, advantages.ravel())
     llm.update_weights(weights)
 
-    gap = max(
-        abs(sampled[token].logprob - trained)
-        for sample, own in zip(samples, batch.unpack(logprobs), strict=True)
-        for token, sampled, trained in zip(sample.token_ids, sample.logprobs, own, strict=True)
-    )
+    sampled = [found[t].logprob for s in samples for t, found in zip(s.token_ids, s.logprobs, strict=True)]
+    gap = np.abs(np.concatenate(batch.unpack(logprobs)) - sampled).max()
     print(f"step {step}: mean reward {rewards.mean():.2f}, largest gap {gap}", flush=True)
 
 digest = hashlib.sha256(b"".join(np.asarray(weights[name]).tobytes() for name in sorted(weights)))

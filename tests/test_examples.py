@@ -3,6 +3,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import optax
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -25,7 +26,9 @@ def test_ten_prompts_give_the_same_answers_together_and_alone(run_example, flags
     assert run_example("ten_prompts.py", *flags) == "0 of 10 answers differ\n"
 
 
-def test_grpo_has_no_gap(run_example, tiny_model):
+def test_grpo_has_no_gap(run_example, tiny_model, monkeypatch):
+    # A random model earns no reward, so only decay moves its weights.
+    monkeypatch.setattr(optax, "adam", lambda _: optax.adamw(0.1, weight_decay=1))
     assert re.findall("largest gap (.*)", run_example("grpo.py", tiny_model, "--steps", "2")) == ["0.0"] * 2
 
 

@@ -29,6 +29,8 @@ def processed(logits: jax.Array, tables: Tables, scored: Scored, stages: Stage, 
     }
     for stage in stages:  # in the engine, each is a program of its own
         logits = functions[stage](lax.optimization_barrier(logits), *tables, scored.targets)
+    if stages:  # a row with no token left has NaN for a gradient, which must go no further
+        logits = jnp.where(logits == -jnp.inf, -jnp.inf, logits)
     return lax.optimization_barrier(logits)
 
 

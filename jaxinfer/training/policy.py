@@ -18,7 +18,7 @@ from jaxinfer.training.backward import compiled_apart
 from jaxinfer.training.batch import Batch
 from jaxinfer.training.model import PackedModel, Weights
 from jaxinfer.training.packing import Packer
-from jaxinfer.training.tracing import checking_options, free_axes, is_staged, on_each_part
+from jaxinfer.training.tracing import checking_options, free_axes, is_staged, on_each_part, under_mesh_of
 from pallas_kernels.options import compiler_options
 
 
@@ -56,6 +56,7 @@ class Policy:
         needed, given = self.compiler_options, options.pop("compiler_options", None) or {}
         if clashes := [name for name in given if given[name] != needed.get(name, given[name])]:
             raise ValueError(f"The policy's bits need {clashes[0]}={needed[clashes[0]]!r}. Leave it out.")
+        function = under_mesh_of([options.get("in_shardings"), options.get("out_shardings")], function)
         return jax.jit(function, compiler_options=given | needed, **options)
 
     def weights(self) -> dict[str, jax.Array]:

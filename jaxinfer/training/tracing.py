@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import jax
@@ -22,6 +22,18 @@ def is_staged() -> bool:
 def free_axes(mesh: Any) -> dict[str, int]:
     """Those that the caller has not already split with `shard_map`."""
     return {name: size for name, size in mesh.shape.items() if name not in mesh.manual_axes}
+
+
+def under_mesh_of(shardings: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A mesh that only `jit`'s own arguments name would be hidden from the function that it traces."""
+    meshes = [x.mesh.abstract_mesh for x in jax.tree.leaves(shardings) if isinstance(x, jax.NamedSharding)]
+
+    @wraps(function)
+    def under_mesh(*args: Any, **kwargs: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(meshes[0]):
+            return function(*args, **kwargs)
+
+    return under_mesh if meshes else function
 
 
 def on_each_part(function: Callable[[Any, Batch], jax.Array], weights: Any, batch: Batch) -> jax.Array:

@@ -4,7 +4,7 @@ import itertools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,9 @@ class Actor(nnx.Module):
     def __init__(self, llm: LLM) -> None:
         self.params = nnx.data({name: nnx.Param(weight) for name, weight in llm.policy().weights().items()})
 
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("An Actor gives no logits. Call use_policy(learner) before training.")
+
     def weights(self) -> dict[str, jax.Array]:
         return {name: param[...] for name, param in self.params.items()}
 
@@ -37,7 +40,7 @@ class Actor(nnx.Module):
 def _sampling_params(config: Any) -> SamplingParams:
     return SamplingParams(
         max_tokens=config.max_tokens_to_generate,
-        temperature=config.temperature,
+        temperature=0 if config.top_p is None else config.temperature,  # as in Tunix's own sampler
         top_p=config.top_p or 1.0,
         top_k=config.top_k or 0,
         stop_token_ids=config.eos_tokens,
@@ -177,6 +180,21 @@ def _jitted(policy: Policy, step: Callable[..., Any], model: Actor, *changed: An
     return call
 
 
+def _check_supported(cluster: Any, config: Any) -> None:
+    if not isinstance(cluster.rollout, Rollout):
+        raise ValueError("The cluster's rollout_engine must be functools.partial(Rollout, llm).")
+    if config.policy_loss_fn != "grpo":
+        raise ValueError(f'policy_loss_fn={config.policy_loss_fn!r} is not supported. Use "grpo".')
+    if cluster.cluster_config.offload_to_cpu:
+        raise ValueError("offload_to_cpu is not supported. Lower the LLM's gpu_memory_utilization instead.")
+    if cluster.cluster_config.training_config.max_seq_token_per_tpu is not None:
+        raise ValueError(
+            "max_seq_token_per_tpu is not supported. Leave it unset: the policy packs by itself."
+        )
+    if config.beta and (cluster.rollout.params.top_k or cluster.rollout.params.top_p < 1):
+        raise ValueError("With top_k or top_p, the KL term would be infinite. Set beta=0, or drop them.")
+
+
 def use_policy(learner: Any) -> None:
     """Makes a `GRPOLearner`, whose cluster has our `Actor` and `Rollout`, take its logprobs from the policy.
 
@@ -185,14 +203,7 @@ def use_policy(learner: Any) -> None:
     """
     cluster, config = learner.rl_cluster, learner.algo_config
     rollout, trainer = cluster.rollout, cluster.actor_trainer
-    if not isinstance(rollout, Rollout):
-        raise ValueError("The cluster's rollout_engine must be functools.partial(Rollout, llm).")
-    if cluster.cluster_config.offload_to_cpu:
-        raise ValueError("offload_to_cpu is not supported. Lower the LLM's gpu_memory_utilization instead.")
-    if config.beta and (rollout.params.top_k or rollout.params.top_p < 1):
-        raise ValueError(
-            "With top_k or top_p, the KL from the reference is infinite. Set beta=0, or drop them."
-        )
+    _check_supported(cluster, config)
     policy, generate, train = rollout.llm.policy(), learner._generate_and_compute_advantage, trainer.train
     rollout.update_params(nnx.state(trainer.model))  # the trainer may have restored a checkpoint
 
@@ -208,11 +219,16 @@ def use_policy(learner: Any) -> None:
         reported = rollout.get_per_token_logps(example.prompt_ids, example.completion_ids)
         return example.replace(old_per_token_logps=reported)
 
+    def reference_logprobs(
+        prompt_tokens: Any, completion_tokens: Any, micro_batch_size: int, **_: Any
+    ) -> Any:
+        parts = (slice(at, at + micro_batch_size) for at in range(0, len(prompt_tokens), micro_batch_size))
+        packs = (pack(prompt_tokens[part], completion_tokens[part]) for part in parts)
+        return jnp.concatenate([packed.logprobs(policy, reference)[0] for packed in packs])
+
     learner._generate_and_compute_advantage = with_rollout_logprobs
     if config.beta and isinstance(reference := cluster.inference_worker.get_model("reference"), Actor):
-        cluster.get_ref_per_token_logps = lambda prompt_tokens, completion_tokens, **_: pack(
-            prompt_tokens, completion_tokens
-        ).logprobs(policy, reference)[0]
+        cluster.get_ref_per_token_logps = reference_logprobs
 
     trainer.with_loss_fn(lambda actor, example, packed: _loss(policy, config, actor, example, packed), True)
     trainer.with_gen_model_input_fn(dict)

@@ -58,7 +58,7 @@ class Rollouts:
     def __init__(self, llm: LLM, args: Namespace, prompts: list[list[int]]) -> None:
         self.params = SamplingParams(n=args.samples, max_tokens=args.output, ignore_eos=True, logprobs=0)
         if "speculative_config" in args.options:  # random weights would have no draft accepted
-            self.params.allowed_token_ids = [1, 2, 3]
+            self.params.allowed_token_ids = [1, 2]
         outputs = llm.generate(prompts, self.params, use_tqdm=False)
         samples = [sample for output in outputs for sample in output.outputs]
         self.prompts = [ids for ids in prompts for _ in range(args.samples)]

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 from jaxinfer import LLM
 from tests.support.helpers import params, random_ids, small_llm
 from tests.support.marks import EXHAUSTIVE_ON_A_CPU
-from tests.support.tiny import save_model
-from tests.training.rollouts import FILTERED, PROMPTS, as_bytes, loss_of, roll_out
+from tests.support.tiny import EOS, save_model
+from tests.training.rollouts import FILTERED, PROMPTS, SHORT_PROMPTS, as_bytes, loss_of, roll_out
 
 pytestmark = pytest.mark.gpu_rl
 
@@ -100,6 +100,11 @@ def test_every_option_that_changes_a_logprob_even_as_a_constant(sampling_llm, po
         replace(sampled, temperature=1, top_k=7),
     ]
     rollouts = roll_out(sampling_llm, [random_ids(i, 20) for i in range(len(each))], each)
+    no_token_left = params(min_tokens=3, ignore_eos=False, structured_outputs={"choice": ["a"]})
+    (ended,) = sampling_llm.score([1], [[64, EOS]], no_token_left, use_tqdm=False)
+    assert np.isnan(ended.logprobs[1])
+    for column, value in zip(rollouts, [[1], ended.token_ids, no_token_left, ended.logprobs], strict=True):
+        column.append(value)
     batch = rollouts.pack(policy)
     gradient = jax.grad(lambda weights: loss_of(policy)(weights, batch), has_aux=True)
     gradients, logprobs = policy.jit(gradient)(policy.weights())
@@ -174,6 +179,19 @@ def test_under_a_mesh_with_sharded_weights(sampling_llm, policy, kind):
     assert_same_bits(batch, logprobs, rollouts)
     for name, gradient in expected.items():
         assert np.linalg.norm(np.asarray(gradients[name]) - gradient) < 0.02 * np.linalg.norm(gradient)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_under_a_mesh_that_only_in_shardings_names(sampling_llm, policy):
+    rollouts = roll_out(sampling_llm, SHORT_PROMPTS, params(logprobs=0))
+    batch, weights = rollouts.pack(policy), jax.tree.map(np.asarray, policy.weights())
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    by_column = {
+        name: jax.NamedSharding(mesh, P(*[None] * (x.ndim - 1), "data")) for name, x in weights.items()
+    }
+    assert_same_bits(
+        batch, policy.jit(policy.logprobs, in_shardings=(by_column, None))(weights, batch), rollouts
+    )
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

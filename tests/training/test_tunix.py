@@ -113,5 +113,7 @@ def test_what_cannot_be_honoured_is_refused(tunix, llm, sampling_llm):
         make_learner(tunix, llm, len)
     with pytest.raises(ValueError, match="Set beta=0"):
         make_learner(tunix, sampling_llm, len, sampling={"top_k": 5})
+    with pytest.raises(ValueError, match="policy_loss_fn='ppo'"):
+        make_learner(tunix, sampling_llm, len, policy_loss_fn="ppo")
     with pytest.raises(ValueError, match="Raise max_prompt_length"):
         make_learner(tunix, sampling_llm, len).rl_cluster.generate(["a" * 40])
