@@ -96,6 +96,9 @@ class Backend(Protocol):
     name: ClassVar[str]
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
     shared_block: ClassVar[int]  # rows can share reads of whole blocks of this many keys, unless it is 0
+    native: ClassVar[
+        bool
+    ]  # whether each op is a kernel of ours, with no loop or float32 copy of XLA's around it
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         """Whether layers with such an MLP should be compiled with `early_start`. It changes no bit."""

@@ -71,11 +71,25 @@ def scale_and_zero(
     return scale, jnp.round(depth / scale) - 128
 
 
-def to_8_bits(wide: jax.Array, scale: jax.Array, zero: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-    """To the nearest value, ties to even, saturating."""
+def _fp8_by_hand(wide: jax.Array) -> jax.Array:
+    size = jnp.abs(wide)
+    bits = lax.bitcast_convert_type(size, jnp.int32)
+    # Twenty bits of the mantissa go, and the exponent's bias falls from 127 to 7.
+    normal = (bits - (120 << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20
+    subnormal = lax.bitcast_convert_type(size + 2.0**14, jnp.int32) & 15  # in steps of 2**-9
+    sign = (lax.bitcast_convert_type(wide, jnp.int32) >> 24) & 128
+    byte = jnp.where(size < 2.0**-6, subnormal, jnp.minimum(normal, 127)) | sign
+    return lax.bitcast_convert_type(byte.astype(jnp.int8), jnp.float8_e4m3fn)
+
+
+def to_8_bits(
+    wide: jax.Array, scale: jax.Array, zero: jax.Array | None, dtype: DTypeLike, has_fp8: bool = True
+) -> jax.Array:
+    """To the nearest value, ties to even, saturating. `has_fp8` says whether the device can convert to it."""
     steps = wide * (1 / scale)
     if dtype != jnp.int8:
-        return jnp.minimum(jnp.maximum(steps, -_FP8_LARGEST), _FP8_LARGEST).astype(dtype)
+        steps = jnp.minimum(jnp.maximum(steps, -_FP8_LARGEST), _FP8_LARGEST)
+        return steps.astype(dtype) if has_fp8 else _fp8_by_hand(steps)
     if zero is not None:
         steps = unfused(steps) + zero
     steps = jnp.minimum(jnp.maximum(steps, -128.0), 127.0)

@@ -1,4 +1,4 @@
-"""Pieces that the Hopper kernels share."""
+"""Pieces that the GPU kernels share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from pallas_kernels.backend import Heads
 Ref = Any  # Pallas has no public type for a kernel's references
 THREADS = 128  # of a warpgroup
 WGMMA_ROWS = 64
+CONSUMERS = 2  # warpgroups that attend to the same keys, each for 64 rows of queries
 ROW_GROUP = 8  # swizzled copies start at, and move, whole groups of rows
 
 

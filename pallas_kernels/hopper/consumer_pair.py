@@ -14,11 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import State
 from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
+from pallas_kernels.hopper.common import CONSUMERS, WGMMA_ROWS, Ref
 from pallas_kernels.hopper.kv_ring import Ring
 from pallas_kernels.hopper.online_softmax import BLOCK
 
-CONSUMERS = 2
 States = tuple[State, State]  # the fold of the segments so far, and the open segment
 
 

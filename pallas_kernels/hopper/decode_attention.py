@@ -1,4 +1,4 @@
-"""Paged attention for rows of one token: their segments are dealt out to the SMs, then folded in order."""
+"""Paged attention for rows of one token, whose segments are dealt out to the SMs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,54 +10,17 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.backend import SEGMENT, Heads, State
+from pallas_kernels.backend import SEGMENT, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, deal
-from pallas_kernels.hopper.decode_plan import DecodePlan
-from pallas_kernels.hopper.fold import FEW_ROWS, fold_parts
+from pallas_kernels.hopper.fold import FEW_ROWS
 from pallas_kernels.hopper.kv_ring import STAGES, Ring, copy_if, fetch_block, kv_ring_types, ring_type
 from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.stored_state import ACC_WIDTH, STATE_WIDTH, load_state, store_state, unpacked
-from pallas_kernels.spans import KeyRanges
+from pallas_kernels.hopper.stored_state import STATE_WIDTH, load_state, store_state
 
 
-def decode_attention(
-    q: jax.Array,
-    cache: jax.Array,
-    page_table: jax.Array,
-    plan: DecodePlan,
-    heads: Heads,
-    sms: int,
-    into: jax.Array | None = None,
-    shared: jax.Array | None = None,
-) -> jax.Array:
-    """`q` is `grouped`. The rows that do not decode keep what they hold in `into`.
-
-    `shared` has the states from which the plan resumes.
-    """
-    rows, in_place = len(plan.parts), into is not None and heads.dim == ACC_WIDTH
-    out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, ACC_WIDTH), q.dtype))
-    states = _attend_parts(q, cache, page_table, plan.work, heads.log2_scale, sms, rows, out_ref, shared)
-    fold_parts(states, plan.parts, heads, out_ref, fewest=2)
-    out = jax.freeze(out_ref)[:, :, : heads.dim]
-    if into is None or in_place:
-        return out
-    decodes = jnp.where(plan.parts[:, 1] > 0, jnp.arange(rows), len(q))
-    return into.at[decodes].set(out, mode="drop", unique_indices=True)
-
-
-def attend_ranges(
-    q: jax.Array, cache: jax.Array, page_table: jax.Array, ranges: KeyRanges, heads: Heads, sms: int
-) -> State:
-    state, used = jnp.arange(len(ranges.row)), (ranges.first <= ranges.last).sum()
-    work = jnp.stack([*ranges, state, jnp.broadcast_to(used, state.shape)], axis=1)
-    longest_first = work[jnp.argsort(ranges.first - ranges.last)]
-    states = _attend_parts(q, cache, page_table, longest_first, heads.log2_scale, sms, len(q))
-    return unpacked(states[:, :, : heads.group].reshape(len(work), heads.query, -1), heads.dim)
-
-
-def _attend_parts(
+def attend_parts(
     q: jax.Array,
     cache: jax.Array,
     page_table: jax.Array,

@@ -1,6 +1,7 @@
 """From a matmul's accumulator to its float32 result: zero points, scales and biases."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from pallas_kernels.backend import Projection
 from pallas_kernels.hopper.common import Ref, load_as
 from pallas_kernels.quantize import unfused
 
-_PER_ROW, _PER_COLUMN = plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+_WGMMA = plgpu.Layout.WGMMA  # each `layout` below is the accumulator's
 
 
 class Columns(NamedTuple):
@@ -24,19 +25,20 @@ class Columns(NamedTuple):
     sums: jax.Array | None
 
 
-def load_rows(x: Any, row: jax.Array, count: int) -> list[jax.Array | None]:
+def load_rows(x: Any, row: jax.Array, count: int, layout: Any = _WGMMA) -> list[jax.Array | None]:
     """The scales and zero points of these rows."""
-    return [None if ref is None else load_as(ref.at[pl.ds(row, count)], _PER_ROW) for ref in x[1:]]
+    return [None if ref is None else load_as(ref.at[pl.ds(row, count)], layout.reduce(1)) for ref in x[1:]]
 
 
 def load_columns(
-    projections: Sequence[Projection], column: jax.Array, width: int, piece: int
+    projections: Sequence[Projection], column: jax.Array, width: int, piece: int, layout: Any = _WGMMA
 ) -> list[Columns]:
     """The vectors of `width` columns, in pieces. The projections stand side by side, and one has them all."""
 
     def load(projection: Projection, start: int) -> list[Columns]:
         def vector(ref: Ref, at: int) -> jax.Array | None:
-            return None if ref is None else load_as(ref.at[pl.ds(column - start + at, piece)], _PER_COLUMN)
+            columns = pl.ds(column - start + at, piece)
+            return None if ref is None else load_as(ref.at[columns], layout.reduce(0))
 
         return [Columns(*(vector(ref, at) for ref in projection[1:])) for at in range(0, width, piece)]
 
@@ -47,9 +49,9 @@ def load_columns(
     return lax.switch(which, [partial(load, *pair) for pair in zip(projections, starts, strict=True)])
 
 
-def finish(total: jax.Array, rows: Sequence[Any], columns: Columns) -> jax.Array:
+def finish(total: jax.Array, rows: Sequence[Any], columns: Columns, layout: Any = _WGMMA) -> jax.Array:
     def spread(vector: jax.Array, axis: int) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, total.shape, [axis]), plgpu.Layout.WGMMA)
+        return plgpu.layout_cast(lax.broadcast_in_dim(vector, total.shape, [axis]), layout)
 
     scale, zero = rows
     if columns.sums is not None:
@@ -57,3 +59,7 @@ def finish(total: jax.Array, rows: Sequence[Any], columns: Columns) -> jax.Array
     if columns.scale is not None:
         total = total.astype(jnp.float32) * spread(scale, 0) * spread(columns.scale, 1)
     return total if columns.bias is None else unfused(total) + spread(columns.bias.astype(jnp.float32), 1)
+
+
+def swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return gate * up / (1 + jnp.exp2(gate * -math.log2(math.e)))

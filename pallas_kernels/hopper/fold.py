@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.backend import EMPTY, Heads, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import Ref, grouped
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.hopper.launch import Instructions, call_kernel
 from pallas_kernels.hopper.stored_state import ACC_WIDTH, TOP, TOTAL, packed
 
 FEW_ROWS = 16  # up to here latency decides the time, and beyond it bandwidth
@@ -34,6 +34,7 @@ def _fold_rows(
     parts: jax.Array,
     heads: Heads,
     fewest: int,
+    uses: Instructions,
 ) -> None:
     """Folds the rows that have at least `fewest` parts. A head is a KV head and a place in its group.
 
@@ -64,8 +65,8 @@ def _fold_rows(
             finish(refs, row, kv_head, within + head, state)
 
     def fold_kernel(refs: Any, parts_ref: Ref, _: None) -> None:
-        let_next_start()
-        await_inputs()
+        uses.let_next_start()
+        uses.await_inputs()
 
         @pl.loop(0, each)
         def one_row(i: jax.Array) -> None:
@@ -77,7 +78,9 @@ def _fold_rows(
     call_kernel(fold_kernel, (inputs, parts), None, name=name, grid=grid)
 
 
-def fold_parts(states: jax.Array, parts: jax.Array, heads: Heads, out_ref: Ref, fewest: int) -> None:
+def fold_parts(
+    states: jax.Array, parts: jax.Array, heads: Heads, out_ref: Ref, fewest: int, uses: Instructions
+) -> None:
     """Writes the results of the rows that have at least `fewest` parts."""
 
     def find(refs: Any, *at: jax.Array) -> Ref:
@@ -86,11 +89,16 @@ def fold_parts(states: jax.Array, parts: jax.Array, heads: Heads, out_ref: Ref, 
     def finish(refs: Any, row: jax.Array, kv_head: jax.Array, within: jax.Array, state: State) -> None:
         refs[1][row, kv_head * heads.group + within] = softmax.normalise(state).astype(out_ref.dtype)
 
-    _fold_rows("fold", find, finish, (states, out_ref), parts, heads, fewest)
+    _fold_rows("fold", find, finish, (states, out_ref), parts, heads, fewest, uses)
 
 
 def fold_shared(
-    states: jax.Array, listed: jax.Array, parts: jax.Array, resume: jax.Array, heads: Heads
+    states: jax.Array,
+    listed: jax.Array,
+    parts: jax.Array,
+    resume: jax.Array,
+    heads: Heads,
+    uses: Instructions,
 ) -> jax.Array:
     """Adds, where `resume` expects it, the fold of each row that has several of the `listed` states."""
 
@@ -104,14 +112,14 @@ def fold_shared(
         ref[:ACC_WIDTH], ref[TOP], ref[TOTAL] = state.acc, state.top.max(), state.total.max()
 
     states_ref = jax.new_ref(states)
-    _fold_rows("fold_shared", find, finish, (states_ref, listed, resume), parts, heads, fewest=2)
+    _fold_rows("fold_shared", find, finish, (states_ref, listed, resume), parts, heads, fewest=2, uses=uses)
     return jax.freeze(states_ref)
 
 
-def normalise(state: State, heads: Heads, dtype: Any) -> jax.Array:
+def normalise(state: State, heads: Heads, dtype: Any, uses: Instructions) -> jax.Array:
     """Through the fold kernel, whose reciprocal is not XLA's."""
     row = jnp.arange(len(state.acc))
     parts = jnp.stack([row, jnp.ones_like(row)], axis=1)
     out_ref = jax.new_ref(lax.empty((len(row), heads.query, ACC_WIDTH), dtype))
-    fold_parts(grouped(packed(state), heads), parts, heads, out_ref, fewest=1)
+    fold_parts(grouped(packed(state), heads), parts, heads, out_ref, fewest=1, uses=uses)
     return jax.freeze(out_ref)[:, :, : heads.dim]

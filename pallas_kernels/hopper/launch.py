@@ -1,11 +1,13 @@
 """Launching a kernel, and letting it start while the one before it ends."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
@@ -22,6 +24,29 @@ def await_inputs() -> None:
     """Waits until the kernels before this one have ended. Every thread calls it before its first write, and
     before it relies on anything but weights."""
     plgpu.griddepcontrol_wait()
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """What a kernel that serves every card may use beyond an A100's instructions. Neither changes its bits."""
+
+    early_start: bool
+    fp8: bool
+
+    def let_next_start(self) -> None:
+        if self.early_start:
+            let_next_start()
+
+    def await_inputs(self) -> None:
+        if self.early_start:
+            await_inputs()
+
+    def share_smem(self) -> None:
+        """Lets a warpgroup's threads read what the others wrote."""
+        if self.early_start:
+            plgpu.commit_smem()
+        else:  # `commit_smem` has a fence that came with the early start, in Hopper
+            plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def call_kernel(

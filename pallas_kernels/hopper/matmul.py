@@ -22,7 +22,8 @@ from pallas_kernels.backend import SKIP_PADDING_FROM, Projection
 from pallas_kernels.hopper import epilogue
 from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, swizzled
 from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
-from pallas_kernels.hopper.tiles import FP8_SUM_LENGTH, Tiles
+from pallas_kernels.hopper.problem import FP8_SUM_LENGTH
+from pallas_kernels.hopper.tiles import Tiles
 from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
@@ -229,7 +230,7 @@ def matmul(
                     result = finished(at, by_column[0][i])
                     if gated:
                         up = finished(out_n + at, by_column[1][i])
-                        result = result * up / (1 + jnp.exp2(result * -math.log2(math.e)))
+                        result = epilogue.swiglu(result, up)
                     if multiplier != 1:
                         result *= multiplier
                     staging = out_smem.at[wg, i % out_buffers]

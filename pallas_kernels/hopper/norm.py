@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SKIP_PADDING_FROM
 from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.hopper.launch import Instructions, call_kernel
 from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, static_scale, to_8_bits
 
 
@@ -33,16 +33,21 @@ def _load(ref: Ref, *row: jax.Array) -> list[jax.Array]:
 
 
 def _by_row(
-    name: str, body: Callable[..., None], inputs: Sequence[Any], outputs: Any, live: jax.Array
+    name: str,
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    outputs: Any,
+    live: jax.Array,
+    uses: Instructions,
 ) -> Any:
     rows = len(inputs[0])
 
     def row_kernel(in_refs: Sequence[Ref], live_ref: Ref, out_refs: Sequence[Ref]) -> None:
         row = lax.axis_index("row")
         if rows < SKIP_PADDING_FROM:
-            let_next_start()
+            uses.let_next_start()
         else:
-            await_inputs()
+            uses.await_inputs()
         pl.when(rows < SKIP_PADDING_FROM or row < live_ref[0])(lambda: body(row, *in_refs, *out_refs))
 
     return call_kernel(row_kernel, (inputs, live.reshape(1)), outputs, name=name, grid={"row": rows})
@@ -57,7 +62,12 @@ def _rows_type(x: jax.Array, quantizer: Quantizer | None) -> Any:
 
 
 def _store_quantized(
-    pieces: Sequence[jax.Array], quantizer: Quantizer, static_refs: Sequence[Ref], out: Any, row: jax.Array
+    pieces: Sequence[jax.Array],
+    quantizer: Quantizer,
+    static_refs: Sequence[Ref],
+    out: Any,
+    row: jax.Array,
+    uses: Instructions,
 ) -> None:
     wide = [piece.astype(jnp.float32) for piece in pieces]
     if quantizer.scale is None:
@@ -69,26 +79,31 @@ def _store_quantized(
     if zero is not None:
         out.zero[row] = zero
     for at, values in zip(_windows(out.values.shape[1]), wide, strict=True):
-        out.values[row, at] = to_8_bits(values, scale, zero, quantizer.dtype)
+        out.values[row, at] = to_8_bits(values, scale, zero, quantizer.dtype, uses.fp8)
 
 
-def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array) -> Quantized:
+def quantize(x: jax.Array, quantizer: Quantizer, live: jax.Array, uses: Instructions) -> Quantized:
     def body(row: jax.Array, x_ref: Ref, static_refs: Sequence[Ref], out: Any) -> None:
-        await_inputs()
-        _store_quantized(_load(x_ref, row), quantizer, static_refs, out, row)
+        uses.await_inputs()
+        _store_quantized(_load(x_ref, row), quantizer, static_refs, out, row, uses)
 
     inputs = x, (quantizer.scale, quantizer.zero)
-    return _by_row("quantize", body, inputs, [_rows_type(x, quantizer)], live)[0]
+    return _by_row("quantize", body, inputs, [_rows_type(x, quantizer)], live, uses)[0]
 
 
 def rms_norm(
-    x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+    x: jax.Array,
+    weight: jax.Array,
+    eps: float,
+    live: jax.Array,
+    quantizer: Quantizer | None,
+    uses: Instructions,
 ) -> Any:
     width = x.shape[1]
 
     def body(row: jax.Array, x_ref: Ref, w_ref: Ref, static_refs: Any, out: Any) -> None:
         gains = _load(w_ref)
-        await_inputs()
+        uses.await_inputs()
         wide = [piece.astype(jnp.float32) for piece in _load(x_ref, row)]
         squares = jnp.sum(wide[0] * wide[0])
         if spare := width % THREADS:
@@ -101,10 +116,10 @@ def rms_norm(
             for values, gain in zip(wide, gains, strict=True)
         ]
         if quantizer:
-            _store_quantized(normed, quantizer, static_refs, out, row)
+            _store_quantized(normed, quantizer, static_refs, out, row, uses)
         else:
             for at, values in zip(_windows(width), normed, strict=True):
                 out[row, at] = values
 
     inputs = x, weight, quantizer and (quantizer.scale, quantizer.zero)
-    return _by_row("norm", body, inputs, [_rows_type(x, quantizer)], live)[0]
+    return _by_row("norm", body, inputs, [_rows_type(x, quantizer)], live, uses)[0]

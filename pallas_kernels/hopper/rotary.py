@@ -10,13 +10,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import HeadNorm, Heads, Projected
 from pallas_kernels.hopper.common import ROW_GROUP, Ref, grouped, load_as, store_to
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.hopper.launch import Instructions, call_kernel
 
 Halves = list[jax.Array]  # of a head, for a group of rows, in float32
 
 
 def rotate_and_store(
-    projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
+    projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads, uses: Instructions
 ) -> tuple[jax.Array, jax.Array]:
     """The queries are `grouped`, with anything in their padding."""
     half, page_size, dtype = heads.dim // 2, cache.shape[3], cache.dtype
@@ -48,9 +48,9 @@ def rotate_and_store(
     def rotary_kernel(
         qkv_ref: Ref, rope_ref: Ref, slots_ref: Ref, gain_refs: Any, cache_ref: Ref, q_ref: Ref, kv_smem: Ref
     ) -> None:
-        let_next_start()
+        uses.let_next_start()
         q_gains, k_gains = ([] if ref is None else load_gains(ref) for ref in gain_refs)
-        await_inputs()
+        uses.await_inputs()
         first_row, head = lax.axis_index("rows") * ROW_GROUP, lax.axis_index("head")
         rows = pl.ds(first_row, ROW_GROUP)
         slots, (cos, sin) = [slots_ref[first_row + i] for i in range(ROW_GROUP)], load(rope_ref.at[rows])
@@ -65,7 +65,7 @@ def rotate_and_store(
         key, finite = rotated(key, k_gains, projected.k_norm), [jnp.abs(x) < jnp.inf for x in value]
         store(kv_smem.at[:, 0], [jnp.where(ok, x, jnp.nan) for ok, x in zip(finite, key, strict=True)])
         store(kv_smem.at[:, 1], [jnp.where(ok, x, 0.0) for ok, x in zip(finite, value, strict=True)])
-        plgpu.commit_smem()  # for its barrier: all threads together store each row
+        uses.share_smem()  # all threads together store each row
         for i, query in enumerate(queries):
             store(q_ref.at[rows, head, i], rotated(query, q_gains, projected.q_norm))
         for i, slot in enumerate(slots):

@@ -1,7 +1,6 @@
 """Attention to the keys that several one-token rows share, read once with the rows' queries side by side."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,40 +13,16 @@ from pallas_kernels.backend import SEGMENT, State
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, load_as, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair, States
-from pallas_kernels.hopper.fold import fold_shared
 from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types
 from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
 from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedPlan, SharedSizes
+from pallas_kernels.hopper.shared_placement import Placed
+from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item
 from pallas_kernels.hopper.stored_state import STATE_WIDTH, store_state
-from pallas_kernels.spans import Spans
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Placed:
-    """The host's plan, and what the device adds for each item."""
-
-    sizes: SharedSizes = field(metadata={"static": True})
-    plan: SharedPlan
-    sequences: jax.Array  # its row of the page table
-    lowest: jax.Array | None  # under a window, the first key of each of its queries
-    latest: jax.Array | None  # the largest of those
-
-
-def place_shared(numbers: jax.Array, spans: Spans, sizes: SharedSizes) -> Placed:
-    plan, heads = sizes.unpack(numbers), sizes.heads
-    sequences = spans.sequence[plan.members[:, 0]]
-    if not heads.window:
-        return Placed(sizes, plan, sequences, None, None)
-    consumer, within = jnp.divmod(jnp.arange(SLAB_ROWS), WGMMA_ROWS)
-    member = consumer * sizes.share + jnp.minimum(within // heads.group, sizes.share - 1)
-    lowest = spans.first_visible(heads.window)[plan.members[:, member]]
-    return Placed(sizes, plan, sequences, lowest, lowest.max(1))
 
 
 def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed: Placed) -> jax.Array:
-    """The states that the plan's `resume` names, as `[kv_heads, states, STATE_WIDTH]`. `q` is `grouped`."""
+    """The states of the plan's slabs, as `[kv_heads, states, STATE_WIDTH]`. `q` is `grouped`."""
     plan, sizes, heads, page_size = placed.plan, placed.sizes, placed.sizes.heads, cache.shape[3]
 
     def shared_kernel(
@@ -128,7 +103,7 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
 
     tile = CONSUMERS, WGMMA_ROWS, heads.dim
     work = plan.lanes, plan.items, plan.members, placed.sequences, placed.lowest, placed.latest
-    states = call_kernel(
+    return call_kernel(
         shared_kernel,
         (q, cache, page_table, work),
         jax.ShapeDtypeStruct((heads.kv, sizes.state_count, STATE_WIDTH), jnp.float32),
@@ -143,4 +118,3 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
         grid={"lane": sizes.lanes, "head": heads.kv},
         warpgroups=CONSUMERS + 1,
     )
-    return fold_shared(states, plan.states, plan.parts, plan.resume, heads)

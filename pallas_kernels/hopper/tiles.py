@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 
 from pallas_kernels.hopper.common import WGMMA_ROWS
+from pallas_kernels.hopper.problem import Problem
 
 TABLE = Path(__file__).with_name("tiles.json")
-FP8_SUM_LENGTH = 128  # elements of K that an FP8 accumulator takes; 8-bit operands are padded to it
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 MAX_STAGES = 24  # enough to fill an SM, so that blocks which start early cannot crowd onto the same one
 SHARED_MEMORY = 226 * 1024  # of an SM's 228 KiB, leaving room for barriers and the driver
@@ -41,26 +41,6 @@ class Tiles:
         out_n = self.n // 2 if gated else self.n
         piece = math.gcd(out_n, (128 if self.m < 256 else 64) // itemsize, *widths)
         return piece, out_n // piece if out_n // piece % 2 else 2
-
-
-@dataclass(frozen=True)
-class Problem:
-    rows: int
-    widths: tuple[int, ...]
-    depth: int
-    gated: bool = False
-    out_itemsize: int = 2
-    dtype: str = "bfloat16"
-
-    @property
-    def itemsize(self) -> int:
-        return 2 if self.dtype == "bfloat16" else 1
-
-    @property
-    def name(self) -> str:
-        widths = ("*" if self.gated else "+").join(map(str, self.widths))
-        operands, out = f" {self.dtype}" * (self.itemsize == 1), " float32" * (self.out_itemsize == 4)
-        return f"{self.rows} x {self.depth}{operands} -> {widths}{out}"
 
 
 def _fits_registers(problem: Problem, tiles: Tiles) -> bool:

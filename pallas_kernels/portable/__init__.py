@@ -40,6 +40,7 @@ class Portable:
     name: ClassVar[str] = "portable"
     chunk_alignment: ClassVar[int] = 1
     shared_block: ClassVar[int] = 0
+    native: ClassVar[bool] = False
 
     rotate_and_store = staticmethod(rotate_and_store)
 

@@ -1,0 +1,26 @@
+"""What the kernels need to know about a GPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_RESERVED = 1024  # bytes of an SM's shared memory that the driver takes for each block
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: tuple[int, int]
+    sms: int
+    shared_memory: int  # the most bytes that a block may have
+
+    @classmethod
+    def of(cls, device: Any) -> "Card":
+        major, minor = map(int, device.compute_capability.split("."))
+        return cls((major, minor), device.core_count, device.shared_memory_per_block_optin)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    def blocks_that_fit(self, shared_memory: int) -> int:
+        """On one SM, if each takes this many bytes."""
+        return (self.shared_memory + _RESERVED) // (shared_memory + _RESERVED)

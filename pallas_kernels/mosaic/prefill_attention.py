@@ -1,0 +1,72 @@
+"""Paged causal attention for chunks of many tokens. A block takes a few tokens' heads of one KV head."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.backend import Heads
+from pallas_kernels.hopper import online_softmax as softmax
+from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
+from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.mosaic.key_walk import KeyWalk, masked_if, walk_memory
+from pallas_kernels.mosaic.threads import Places, indices, launch
+from pallas_kernels.spans import Spans, query_tiles
+
+
+def plan_prefill(spans: Spans, rows: int, heads: Heads) -> jax.Array:
+    """A row for each query tile: sequence, row, first position, last position or -1, and first key."""
+    size = WGMMA_ROWS // heads.group
+    capacity = min(rows, rows // size + len(spans.row))
+    return jnp.stack(query_tiles(spans, ~spans.is_decode, size, capacity, heads.window)[:5], axis=1)
+
+
+def prefill_attention(
+    q: jax.Array, cache: jax.Array, page_table: jax.Array, work: jax.Array, heads: Heads
+) -> jax.Array:
+    """`q` is `grouped`. Only the rows that the work covers are written."""
+
+    def prefill_kernel(
+        q_ref: Ref, cache_ref: Ref, table_ref: Ref, work_ref: Ref, out_ref: Ref, *memory: Any
+    ) -> None:
+        tile, head = lax.div(lax.axis_index("block"), heads.kv), lax.rem(lax.axis_index("block"), heads.kv)
+        sequence, row, first, last, first_key = (work_ref[tile, i] for i in range(5))
+        walk = KeyWalk(heads, cache_ref, table_ref, list(memory))
+
+        def line_of(index: jax.Array, height: int) -> jax.Array:
+            """In an array with `height` lines for each token and KV head."""
+            token = lax.div(index, heads.group)
+            line = ((row + token) * heads.kv + head) * height + index - token * heads.group
+            return jnp.where(first + token <= last, line, -1)
+
+        def mask(block: jax.Array, scores: jax.Array) -> jax.Array:
+            lead = first - block * BLOCK
+
+            def visible() -> jax.Array:
+                own = lead + lax.div(softmax.index(0), heads.group)
+                seen = softmax.index(1) <= own
+                return seen & (softmax.index(1) > own - heads.window) if heads.window else seen
+
+            at_edge = lead < BLOCK - 1
+            if heads.window:
+                at_edge |= last - block * BLOCK >= heads.window
+            return masked_if(at_edge, visible, scores)
+
+        @pl.when(last >= 0)
+        def _() -> None:
+            lines = [line_of(index, q.shape[2]) for index in walk.queries.own_rows()]
+            walk.queries.gather(q_ref, lines, [line >= 0 for line in lines])
+            result = softmax.normalise(walk.attend(sequence, head, first_key, last, mask))
+            index, column = indices(result.shape)
+            Places(line_of(index, heads.group), column).write(out_ref, result)
+
+    return launch(
+        prefill_kernel,
+        (q, cache, page_table, work),
+        jax.ShapeDtypeStruct((len(q), heads.query, heads.dim), q.dtype),
+        walk_memory(heads, WGMMA_ROWS),
+        name="prefill",
+        grid={"block": len(work) * heads.kv},
+    )
