@@ -68,6 +68,13 @@ def pytest_runtest_setup(item):
 
         if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
             pytest.skip("needs an H100 or H200")
+    if item.get_closest_marker("gpu_mosaic"):
+        import jax
+
+        from pallas_kernels.mosaic import HAS_MMA, suits
+
+        if not (HAS_MMA and suits(jax.devices()[0])):
+            pytest.skip("needs JAX 0.11.2, and an NVIDIA GPU since the A100")
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,11 @@ from pallas_kernels.spans import Spans
 HAS_MMA = jax.__version_info__ >= (0, 11, 2)
 
 
+def suits(device: Any) -> bool:
+    major = str(getattr(device, "compute_capability", "")).split(".")[0]  # AMD's have letters
+    return major.isdecimal() and int(major) >= 8
+
+
 @dataclass(frozen=True)
 class Mosaic(GpuBackend):
     card: Card

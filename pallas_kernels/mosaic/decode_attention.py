@@ -18,7 +18,7 @@ from pallas_kernels.mosaic.card import Card
 from pallas_kernels.mosaic.key_walk import (
     KeyWalk,
     load_state,
-    masked_if,
+    masked,
     store_state,
     tail_places,
     walk_bytes,
@@ -108,11 +108,7 @@ def attend_parts(
                 return lax.cond(place < 0, walk.fresh, lambda: load_state(shared_ref, *places(start)))
 
             def mask(block: jax.Array, scores: jax.Array) -> jax.Array:
-                low, high = first - block * BLOCK, last - block * BLOCK
-                at_edge = (low > 0) | (high < BLOCK - 1)
-                scores = masked_if(
-                    at_edge, lambda: (softmax.index(1) >= low) & (softmax.index(1) <= high), scores
-                )
+                scores = masked(scores, first - block * BLOCK, last - block * BLOCK)
                 # Rows 8 to 15 are often padding. As constants, they cost little.
                 return jnp.where(softmax.index(0) & 8 == 0, scores, 0.0) if heads.group <= 8 else scores
 

@@ -136,8 +136,13 @@ class KeyWalk:
         return folded
 
 
-def masked_if(needed: jax.Array, visible: Callable[[], jax.Array], scores: jax.Array) -> jax.Array:
-    return lax.cond(needed, lambda x: jnp.where(visible(), x, -jnp.inf), lambda x: x, scores)
+def masked(scores: jax.Array, low: Any = None, high: Any = None) -> jax.Array:
+    """Keeps the scores of a block's keys from `low` to `high`."""
+    # A thread's own part of each key's number moves to the bounds, so that the rest are constants.
+    own, key = softmax.index(1) & 6, softmax.index(1) & ~6
+    if low is not None:
+        scores = jnp.where(key >= low - own, scores, -jnp.inf)
+    return scores if high is None else jnp.where(key <= high - own, scores, -jnp.inf)
 
 
 def tail_places(line_of: Callable[[jax.Array], jax.Array]) -> Places:

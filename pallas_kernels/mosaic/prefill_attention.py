@@ -11,7 +11,7 @@ from pallas_kernels.backend import Heads
 from pallas_kernels.hopper import online_softmax as softmax
 from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
 from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.mosaic.key_walk import KeyWalk, masked_if, walk_memory
+from pallas_kernels.mosaic.key_walk import KeyWalk, masked, walk_memory
 from pallas_kernels.mosaic.threads import Places, indices, launch
 from pallas_kernels.spans import Spans, query_tiles
 
@@ -42,17 +42,14 @@ def prefill_attention(
             return jnp.where(first + token <= last, line, -1)
 
         def mask(block: jax.Array, scores: jax.Array) -> jax.Array:
-            lead = first - block * BLOCK
+            def hide(scores: jax.Array) -> jax.Array:
+                own = first - block * BLOCK + lax.div(softmax.index(0), heads.group)
+                return masked(scores, own - heads.window + 1 if heads.window else None, own)
 
-            def visible() -> jax.Array:
-                own = lead + lax.div(softmax.index(0), heads.group)
-                seen = softmax.index(1) <= own
-                return seen & (softmax.index(1) > own - heads.window) if heads.window else seen
-
-            at_edge = lead < BLOCK - 1
+            at_edge = first - block * BLOCK < BLOCK - 1
             if heads.window:
                 at_edge |= last - block * BLOCK >= heads.window
-            return masked_if(at_edge, visible, scores)
+            return lax.cond(at_edge, hide, lambda scores: scores, scores)
 
         @pl.when(last >= 0)
         def _() -> None:

@@ -14,7 +14,7 @@ from pallas_kernels.hopper.online_softmax import BLOCK
 from pallas_kernels.hopper.shared_placement import Placed
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item
 from pallas_kernels.hopper.stored_state import STATE_WIDTH
-from pallas_kernels.mosaic.key_walk import KeyWalk, masked_if, store_state, tail_places, walk_memory
+from pallas_kernels.mosaic.key_walk import KeyWalk, masked, store_state, tail_places, walk_memory
 from pallas_kernels.mosaic.threads import Places, indices, launch
 
 
@@ -36,14 +36,15 @@ def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed:
                 return (members_ref[index, member] * heads.kv + head) * q.shape[2] + lax.rem(at, heads.group)
 
             def mask(block: jax.Array, scores: jax.Array) -> jax.Array:
-                def visible() -> jax.Array:
+                def hide(scores: jax.Array) -> jax.Array:
                     own = lowest_ref.at[index, pl.ds(consumer * WGMMA_ROWS, WGMMA_ROWS)]
-                    first = load_as(own, softmax.COLUMN) - block * BLOCK
-                    return softmax.index(1) >= softmax.per_row(first, scores)
+                    return masked(
+                        scores, softmax.per_row(load_as(own, softmax.COLUMN) - block * BLOCK, scores)
+                    )
 
-                return (
-                    masked_if(block * BLOCK < latest_ref[index], visible, scores) if heads.window else scores
-                )
+                if not heads.window:
+                    return scores
+                return lax.cond(block * BLOCK < latest_ref[index], hide, lambda scores: scores, scores)
 
             def after_segment(segment: jax.Array, folded: State) -> State:
                 def store() -> State:

@@ -5,10 +5,26 @@ from functools import cache
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels.backend import Projected, Projection
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.mosaic import Card, Mosaic
 from pallas_kernels.options import compiler_options
+from pallas_kernels.portable import Portable
 from pallas_kernels.spans import Spans
+
+GPU_BACKENDS = [
+    pytest.param("hopper", marks=[pytest.mark.hopper, pytest.mark.gpu_core]),
+    pytest.param("mosaic", marks=pytest.mark.gpu_mosaic),
+]
+
+
+def backend_named(name):
+    device = jax.devices()[0]
+    if name == "portable":
+        return Portable(device.platform == "cpu")
+    return Hopper(device.core_count) if name == "hopper" else Mosaic(Card.of(device))
 
 
 def jit(function, early_start=False):

@@ -13,14 +13,15 @@ import pytest
 from pallas_kernels import kv_cache, reference
 from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection, SharedRange
 from pallas_kernels.hopper import Hopper
-from pallas_kernels.hopper.decode_attention import decode_attention
 from pallas_kernels.hopper.decode_plan import plan_decode
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
 from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import (
+    GPU_BACKENDS,
     attention_step,
+    backend_named,
     jit,
     kernels_lowered,
     normal,
@@ -125,16 +126,15 @@ def test_a_decode_plan_covers_each_key_once_and_only_its_first_part_spans_segmen
         assert all(part[3] - part[2] < 512 for part in own[1:])
 
 
-@pytest.mark.hopper
-def test_rows_that_fold_inside_the_kernel_keep_their_bits():
-    heads, sms = Heads(8, 2, 128), jax.devices()[0].core_count
+@pytest.mark.parametrize("name", GPU_BACKENDS)
+def test_rows_that_fold_inside_the_kernel_keep_their_bits(name):
+    heads, backend = Heads(8, 2, 128), backend_named(name)
     q, cache = normal(0, 8, 2, 8, 128, scale=3), normal(1, 160, 2, 2, 64, 128)
     table = np.stack([np.random.default_rng(i).permutation(160) for i in range(8)]).astype(np.int32)
 
     def attend(spare, q, cache, table, spans):
-        return decode_attention(q, cache, table, plan_decode(spans, 8, 10000, heads, sms, spare), heads, sms)[
-            :5
-        ]
+        plan = plan_decode(spans, 8, 10000, heads, backend.workers(heads), spare)
+        return backend.decode(q, cache, table, plan, heads)[:5]
 
     split, *crowded = (jit(partial(attend, spare))(q, cache, table, DECODES) for spare in (1024, 5, 0))
     assert np.isfinite(np.asarray(split, np.float32)).all()

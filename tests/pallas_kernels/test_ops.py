@@ -10,12 +10,12 @@ import pytest
 
 from pallas_kernels import reference
 from pallas_kernels.backend import SKIP_PADDING_FROM, Heads, Projection
-from pallas_kernels.hopper import Hopper
 from pallas_kernels.portable import Portable
 from pallas_kernels.portable.dense import LEAST_BFLOAT16_ROWS
 from pallas_kernels.quantize import Quantized, Quantizer
 from tests.pallas_kernels.harness import (
     PagedSequences,
+    backend_named,
     jit,
     normal,
     packed,
@@ -31,14 +31,14 @@ SETTINGS = [
     pytest.param(("portable", jnp.float32), id="portable-float32", marks=pytest.mark.gpu_portable),
     pytest.param(("portable", jnp.bfloat16), id="portable-bfloat16", marks=pytest.mark.gpu_portable),
     pytest.param(("hopper", jnp.bfloat16), id="hopper", marks=pytest.mark.hopper),
+    pytest.param(("mosaic", jnp.bfloat16), id="mosaic", marks=pytest.mark.gpu_mosaic),
 ]
 
 
 @pytest.fixture(params=SETTINGS)
 def setting(request):
     name, dtype = request.param
-    device = jax.devices()[0]
-    return Hopper(device.core_count) if name == "hopper" else Portable(device.platform == "cpu"), dtype
+    return backend_named(name), dtype
 
 
 def check_rows(op, expected, tolerance, x, weights):
@@ -153,7 +153,7 @@ def test_int8_sums_are_exact_beyond_what_float32_holds(setting):
     backend, rng = setting[0], np.random.default_rng(0)
     x, weight = (rng.integers(100, 128, (rows, 14336), np.int8) for rows in (8, 64))
     ones = np.ones(64, np.float32)
-    rows = Quantized(x, ones if backend.name == "hopper" else ones[:8])
+    rows = Quantized(x, ones if backend.native else ones[:8])
     ready = packed(backend, Projection(weight, scale=ones))
     out = jit(lambda rows, ready: backend.linear(rows, [ready], jnp.int32(8), jnp.float32))(rows, ready)
     assert same_bits(out, (x.astype(np.int64) @ weight.T.astype(np.int64)).astype(np.float32))

@@ -1,4 +1,4 @@
-"""Rows that read a common prefix together. The plan is checked on any machine, and the kernels on Hopper."""
+"""Rows that read a common prefix together. The plan is checked on any machine, and the kernels on a GPU."""
 
 from functools import partial
 
@@ -9,15 +9,22 @@ import pytest
 
 from pallas_kernels.backend import SEGMENT, Heads, SharedRange
 from pallas_kernels.hopper import Hopper, shared_plan
-from pallas_kernels.hopper.decode_attention import _attend_parts
 from pallas_kernels.hopper.decode_plan import plan_decode
 from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.shared_attention import attend_shared, place_shared
+from pallas_kernels.hopper.shared_placement import place_shared
 from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedReads, SharedSizes
 from pallas_kernels.hopper.stored_state import unpacked
 from pallas_kernels.sharing import PageTables, shared_ranges
 from pallas_kernels.spans import Spans
-from tests.pallas_kernels.harness import jit, kernels_lowered, normal, same_bits, shaped
+from tests.pallas_kernels.harness import (
+    GPU_BACKENDS,
+    backend_named,
+    jit,
+    kernels_lowered,
+    normal,
+    same_bits,
+    shaped,
+)
 from tests.pallas_kernels.prefix_trees import as_table, random_tree, tree_of
 
 
@@ -129,15 +136,16 @@ def test_the_lanes_get_equal_shares(groups, size, prefix):
     assert prefix / 16 <= loads.max() <= loads.mean() + SEGMENT
 
 
-def final_states(heads, sms, q, cache, table, spans, numbers):
+def final_states(backend, heads, q, cache, table, spans, numbers):
     """Before the division and the rounding, which would hide most differences."""
     rows, length, shared, resume = len(q), table.shape[1] * cache.shape[3], None, None
+    sms = backend.workers(heads)
     if numbers is not None:
         placed = place_shared(numbers, spans, SharedSizes(rows, heads, length, sms))
-        shared, resume = attend_shared(q, cache, table, placed), placed.plan.resume
+        shared, resume = backend.attend_shared(q, cache, table, placed), placed.plan.resume
     work = plan_decode(spans, rows, length, heads, sms, spare=0, resume=resume).work
     work = work.at[:, 4].set(work[:, 0])
-    states = _attend_parts(q, cache, table, work, heads.log2_scale, sms, rows, None, shared)
+    states = backend.attend_parts(q, cache, table, work, heads, rows, None, shared)
     return unpacked(states[:, :, : heads.group], heads.dim)
 
 
@@ -145,13 +153,12 @@ HEADS = [Heads(32, 8, 128), Heads(14, 2, 128, window=700), Heads(2, 2, 64), Head
 HEADS += [Heads(16, 4, 64, scale=0.07), Heads(16, 1, 128), Heads(40, 1, 128)]
 
 
-@pytest.mark.hopper
-@pytest.mark.gpu_core
 @pytest.mark.gpu_sharing
+@pytest.mark.parametrize("name", GPU_BACKENDS)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_shared_reads_leave_the_same_float32_states(heads):
-    sms, rows, page_size = jax.devices()[0].core_count, 64, 16 if heads.dim == 64 else 64
-    attend, width = jit(partial(final_states, heads, sms)), 16384 // page_size
+def test_shared_reads_leave_the_same_float32_states(heads, name):
+    backend, rows, page_size = backend_named(name), 64, 16 if heads.dim == 64 else 64
+    attend, width = jit(partial(final_states, backend, heads)), 16384 // page_size
     q = normal(0, rows, heads.kv, heads.group + -heads.group % 8, heads.dim, scale=2)
     cache = jax.random.normal(
         jax.random.key(0), (2**17 // page_size, 2, heads.kv, page_size, heads.dim), q.dtype
@@ -163,7 +170,7 @@ def test_shared_reads_leave_the_same_float32_states(heads):
         table[:live, : as_table(pages).shape[1]] = as_table(pages) % len(cache)
         order = np.arange(rows, dtype=np.int32)  # sequence s is in the table's last row but s
         spans = Spans(order[::-1], order, np.resize(np.int32(positions), rows), order * 0 + 1, np.int32(live))
-        reads = planned(pages, positions, page_size, SharedSizes(rows, heads, 16384, sms))
+        reads = planned(pages, positions, page_size, SharedSizes(rows, heads, 16384, backend.workers(heads)))
         assert heads.window or reads.keys_saved(np.zeros(live, int)) > 0
         apart, together = (attend(q, cache, table[::-1], spans, work) for work in (None, reads.numbers))
         for expected, found in zip(apart, together, strict=True):
