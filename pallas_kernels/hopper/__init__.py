@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 
 from pallas_kernels.backend import Heads, Projection
+from pallas_kernels.hopper.attention_gradients import PAGE, attention_gradients
 from pallas_kernels.hopper.base import GpuBackend
 from pallas_kernels.hopper.common import ROW_GROUP, Ref
 from pallas_kernels.hopper.decode_attention import attend_parts
@@ -29,6 +30,9 @@ class Hopper(GpuBackend):
 
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
+    tree_page: ClassVar[int] = PAGE
+
+    attention_gradients = staticmethod(attention_gradients)
 
     @property
     def instructions(self) -> Instructions:

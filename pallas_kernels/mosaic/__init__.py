@@ -21,6 +21,8 @@ from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.prefill_attention import plan_prefill, prefill_attention
 from pallas_kernels.mosaic.shared_attention import attend_shared
 from pallas_kernels.mosaic.tiles import tiles_for
+from pallas_kernels.page_tree import Attended, PageTree
+from pallas_kernels.portable.attention_gradients import attention_gradients
 from pallas_kernels.quantize import Rows
 from pallas_kernels.spans import Spans
 
@@ -38,6 +40,7 @@ class Mosaic(GpuBackend):
 
     name: ClassVar[str] = "mosaic"
     chunk_alignment: ClassVar[int] = 1
+    tree_page: ClassVar[int] = 16
 
     @property
     def instructions(self) -> Instructions:
@@ -80,3 +83,7 @@ class Mosaic(GpuBackend):
         shared: jax.Array | None = None,
     ) -> jax.Array:
         return attend_parts(q, cache, page_table, work, heads, self.workers(heads), out_ref, shared)
+
+    def attention_gradients(self, attended: Attended, tree: PageTree, heads: Heads) -> tuple[jax.Array, ...]:
+        """In XLA, since only the forward pass's bits are promised."""
+        return attention_gradients(attended, tree, heads, most_rows=512)

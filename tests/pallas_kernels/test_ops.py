@@ -153,7 +153,7 @@ def test_int8_sums_are_exact_beyond_what_float32_holds(setting):
     backend, rng = setting[0], np.random.default_rng(0)
     x, weight = (rng.integers(100, 128, (rows, 14336), np.int8) for rows in (8, 64))
     ones = np.ones(64, np.float32)
-    rows = Quantized(x, ones if backend.native else ones[:8])
+    rows = Quantized(x, ones if backend.opaque else ones[:8])
     ready = packed(backend, Projection(weight, scale=ones))
     out = jit(lambda rows, ready: backend.linear(rows, [ready], jnp.int32(8), jnp.float32))(rows, ready)
     assert same_bits(out, (x.astype(np.int64) @ weight.T.astype(np.int64)).astype(np.float32))
