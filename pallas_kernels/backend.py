@@ -98,6 +98,8 @@ class Backend(Protocol):
     chunk_alignment: ClassVar[int]  # a span that is not a decode row starts at a multiple of this
     shared_block: ClassVar[int]  # rows can share reads of whole blocks of this many keys, unless it is 0
     tree_page: ClassVar[int]  # the rows in a page of a `PageTree`
+    extra_buckets: ClassVar[tuple[int, ...]]  # sizes of step that pay, beside the powers of two
+    checks_card: ClassVar[bool]  # whether it is tried before its first use on a kind of device
     opaque: ClassVar[bool]  # whether XLA cannot see into the ops, so that its options cannot move their bits
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:

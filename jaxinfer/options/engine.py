@@ -91,7 +91,7 @@ class EngineOptions:
     quantization: str | None = _option(
         str, None, "quantise to W8A8 on loading", choices=("int8", "fp8", "compressed-tensors")
     )
-    backend: str = _option(str, "auto", "which kernels run", choices=("auto", "hopper", "portable"))
+    backend: str = _option(str, "auto", "which kernels run", choices=("auto", "hopper", "mosaic", "portable"))
     load_format: str = _option(
         str, "auto", "dummy makes seeded random weights", choices=("auto", "safetensors", "dummy")
     )

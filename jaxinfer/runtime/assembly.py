@@ -15,7 +15,7 @@ from jaxinfer.models.layers import Build
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder
-from jaxinfer.runtime.device import choose_backend, choose_dtype, open_mesh
+from jaxinfer.runtime.device import check_card, choose_backend, choose_dtype, open_mesh
 from jaxinfer.runtime.device_memory import usable_bytes
 from jaxinfer.runtime.drafting.base import Drafter
 from jaxinfer.runtime.drafting.draft_model import DraftModel
@@ -55,7 +55,7 @@ def assemble(
     if draft_config:  # its shapes must suit the backend too
         try:
             shape = draft_config.decoder if isinstance(draft_config, EagleConfig) else draft_config
-            choose_backend(options, shape, dtype, device)
+            choose_backend(replace(options, backend=backend.name), shape, dtype, device)
         except ValueError as error:
             raise ValueError(f"For the drafter in speculative_config: {error}") from None
     memory = usable_bytes(mesh, options.gpu_memory_utilization)
@@ -67,6 +67,7 @@ def assemble(
         f"and max_model_len={layout.max_length}"
     )
 
+    check_card(backend, config, mesh)
     programs = Programs(mesh, repr((dtype, backend)), stats)
     build = Build(dtype, context_for(backend, layout), options.tensor_parallel_size)
     model = Decoder(config, build, layout, programs)

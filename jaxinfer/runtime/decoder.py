@@ -129,7 +129,7 @@ class Decoder:
             shared or {},
         )
         chain = partial(self._chain, bucket=bucket, advance=advance, taps=taps, read=read)
-        if self.build.backend.name == "hopper" and bucket.decode_only:
+        if self.build.backend.opaque and bucket.decode_only:
             # One program costs the host least, and its buffers keep their addresses from step to step.
             # Otherwise XLA would spend longer on updating a CUDA graph than the GPU on running it.
             results = run(
@@ -218,6 +218,6 @@ class Decoder:
 
     def _layers_per_program(self, decode_only: bool) -> int:
         """Fewer layers compile sooner, but cost more dispatches, which show in short steps."""
-        layers, hopper = self.config.num_layers, self.build.backend.name == "hopper"
-        dispatches = FEW_DISPATCHES if hopper or decode_only else layers
+        layers, opaque = self.config.num_layers, self.build.backend.opaque
+        dispatches = FEW_DISPATCHES if opaque or decode_only else layers
         return min(n for n in range(1, layers + 1) if layers % n == 0 and layers // n <= dispatches)

@@ -10,11 +10,15 @@ from jax.sharding import Mesh
 
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS
+from jaxinfer.models.quantization import STORED_DTYPES
 from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.compile.cache import CompileCache
 from pallas_kernels.backend import Backend
 from pallas_kernels.context import CONTEXT_AXIS
 from pallas_kernels.hopper import Hopper
+from pallas_kernels.mosaic import HAS_MMA, Card, Mosaic, suits
 from pallas_kernels.portable import Portable
+from pallas_kernels.self_check import faults
 
 logger = logging.getLogger("jaxinfer")
 
@@ -102,26 +106,75 @@ def choose_dtype(options: EngineOptions, stored_dtype: str | None, device: jax.D
 def choose_backend(
     options: EngineOptions, config: ModelConfig, dtype: np.dtype, device: jax.Device
 ) -> Backend:
-    possible = getattr(device, "compute_capability", None) == "9.0" and dtype == jnp.bfloat16
-    if options.backend == "hopper" and not possible:
+    name, portable = options.backend, Portable(on_cpu=device.platform == "cpu")
+    if name == "portable" or (name == "auto" and device.platform != "gpu"):
+        return portable
+    if name == "auto" and not suits(device):
+        return _slowly(portable, "The fast kernels need an NVIDIA GPU since the A100.")
+    is_hopper = getattr(device, "compute_capability", None) == "9.0"
+    if name != "auto" and not (dtype == jnp.bfloat16 and (is_hopper if name == "hopper" else suits(device))):
+        cards = "an H100 or H200" if name == "hopper" else "an NVIDIA GPU since the A100"
         raise ValueError(
-            f"backend='hopper' needs an H100 or H200 and bfloat16, not {device.device_kind} and {dtype}. "
+            f"backend={name!r} needs {cards} and bfloat16, not {device.device_kind} and {dtype}. "
             "Use backend='auto'."
         )
-    if options.backend == "portable" or not possible:
-        return Portable(on_cpu=device.platform == "cpu")
-    check_hopper_shapes(config)
-    return Hopper(device.core_count)
+    if dtype != jnp.bfloat16:
+        return _slowly(portable, f"The fast kernels do not take {dtype}. Use dtype='bfloat16'.")
+    if is_hopper and name != "mosaic":
+        check_kernel_shapes(config)
+        return Hopper(device.core_count)
+    try:
+        check_kernel_shapes(config)
+        if not HAS_MMA:
+            raise ValueError(
+                f"The mosaic backend needs JAX 0.11.2, not {jax.__version__}. "
+                "Install 'jaxinfer[cuda]' under Python 3.12 or later."
+            )
+    except ValueError as error:
+        if name == "mosaic":
+            raise
+        return _slowly(portable, str(error))
+    return Mosaic(Card.of(device))
 
 
-def check_hopper_shapes(config: ModelConfig) -> None:
+def _slowly(portable: Portable, reason: str) -> Portable:
+    logger.warning(
+        "This GPU runs the portable backend, which on an H100 is 10 to 16 times slower than our kernels. "
+        + reason
+    )
+    return portable
+
+
+def check_kernel_shapes(config: ModelConfig) -> None:
     cure = "Use backend='portable', which takes any shape but is slower."
     if config.head_dim not in (64, 128):
-        raise ValueError(f"The Hopper kernels need a head_dim of 64 or 128, not {config.head_dim}. {cure}")
+        raise ValueError(f"The GPU kernels need a head_dim of 64 or 128, not {config.head_dim}. {cure}")
     if config.num_heads > 64 * config.num_kv_heads:
-        raise ValueError(f"The Hopper kernels take at most 64 query heads for each KV head. {cure}")
+        raise ValueError(f"The GPU kernels take at most 64 query heads for each KV head. {cure}")
     for name in ("hidden_size", "intermediate_size"):
         if (size := getattr(config, name)) % 64 or size < 128:
             raise ValueError(
-                f"The Hopper kernels need {name} to be a multiple of 64, from 128 up, not {size}. {cure}"
+                f"The GPU kernels need {name} to be a multiple of 64, from 128 up, not {size}. {cure}"
             )
+
+
+def check_card(backend: Backend, config: ModelConfig, mesh: Mesh) -> None:
+    """Tries a backend that runs on more cards than we have. A pass is kept with the compiled programs."""
+    if not backend.checks_card:
+        return
+    types = sorted({STORED_DTYPES[scheme.dtype] for scheme in config.schemes().values()})
+    cache, description, device = CompileCache(mesh), f"{backend} passed with {types}", mesh.local_devices[0]
+    if cache.remembers(description):
+        return
+    logger.info(f"Checking the {backend.name} kernels on this {device.device_kind}")
+    try:
+        with jax.default_device(device):
+            fault = next(faults(backend, device.platform, types), None)
+    except jax.errors.JaxRuntimeError as error:
+        fault = f"they do not run ({error})"
+    if fault:
+        raise ValueError(
+            f"The {backend.name} kernels failed their check on this {device.device_kind}: {fault}. "
+            "Use backend='portable'."
+        )
+    cache.remember(description)

@@ -127,7 +127,7 @@ def plan_layout(
     decode_rows = min(seats * (drafts + 1), step_rows)
     if options.speculative_config and options.speculative_config.adaptive:
         decode_rows = max(seats, min(decode_rows, USEFUL_VERIFY_ROWS["cpu" if on_cpu else "gpu"]))
-    between = (192,) if backend.name == "hopper" else ()
+    between = backend.extra_buckets
     decode_buckets = _ladder(smallest, decode_rows, between)
     prefill_buckets = _ladder(16 if on_cpu else 64, step_rows)
     sampled_rows = min(64 if on_cpu else MAX_SAMPLED_ROWS, max(step_rows, smallest))
@@ -136,7 +136,7 @@ def plan_layout(
 
     shares_prefixes = bool(backend.shared_block) and ranks == 1 and not options.disable_cascade_attn
     weights = weight_bytes(config, dtype) // shards + weight_bytes(drafter, dtype)
-    activation_bytes = dtype.itemsize if backend.name == "hopper" else 8
+    activation_bytes = dtype.itemsize if backend.opaque else 8
     working_bytes = (
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
         + max(2 * scored_rows, 6 * sample_buckets[-1]) * config.vocab_size * 4

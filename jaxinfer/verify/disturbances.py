@@ -147,7 +147,7 @@ def _sharing(subject: Subject, traffic: Traffic) -> Row:
         subject.layout.limits,
     )
     if not subject.layout.shares_prefixes:
-        return Row(name, None, "it takes the Hopper backend, one context rank, and no disable_cascade_attn")
+        return Row(name, None, "it takes a GPU's kernels, one context rank, and no disable_cascade_attn")
     if len(longest) < 1000 or limits.seats < 12:
         return Row(name, None, f"it takes a max_model_len of {1001 + NEW_TOKENS} and a max_num_seqs of 12")
     prompts = [longest, longest[:700] + longest[:699:-1]] * 6  # two tasks under one system prompt

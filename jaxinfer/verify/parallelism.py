@@ -48,10 +48,8 @@ def check_parallelism(
             yield Row(disturbance, None, f"with {size}: {refusal}"), None
             continue
         subject = Subject(model, changed)
-        # Hopper's kernels and context ranks share a long request's keys out. Otherwise it only takes longer.
-        shares_keys = (
-            subject.instance.fingerprint_parts["backend"] != "portable" or subject.layout.limits.ranks > 1
-        )
+        # A GPU's kernels and context ranks share a long request's keys out. Otherwise it only takes longer.
+        shares_keys = subject.instance.runner.model.build.backend.opaque or subject.layout.limits.ranks > 1
         trial = subject.run(traffic if shares_keys else traffic.without_the_long_one())
         parts, evidence = count_parts(subject)
         del subject

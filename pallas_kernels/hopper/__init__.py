@@ -31,6 +31,7 @@ class Hopper(GpuBackend):
     name: ClassVar[str] = "hopper"
     chunk_alignment: ClassVar[int] = ROW_GROUP
     tree_page: ClassVar[int] = PAGE
+    checks_card: ClassVar[bool] = False
 
     attention_gradients = staticmethod(attention_gradients)
 

@@ -30,6 +30,7 @@ class GpuBackend(ABC):
     """Activations are bfloat16, weights have 16 or 8 bits, and queries are `grouped`."""
 
     shared_block: ClassVar[int] = BLOCK
+    extra_buckets: ClassVar[tuple[int, ...]] = (192,)
     opaque: ClassVar[bool] = True
 
     @property

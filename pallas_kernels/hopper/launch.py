@@ -28,7 +28,7 @@ def await_inputs() -> None:
 
 @dataclass(frozen=True)
 class Instructions:
-    """What a kernel that serves every card may use beyond an A100's instructions. Neither changes its bits."""
+    """What a kernel that serves every card may use beyond an A100's instructions. No bit depends on it."""
 
     early_start: bool
     fp8: bool

@@ -41,6 +41,7 @@ class Mosaic(GpuBackend):
     name: ClassVar[str] = "mosaic"
     chunk_alignment: ClassVar[int] = 1
     tree_page: ClassVar[int] = 16
+    checks_card: ClassVar[bool] = True
 
     @property
     def instructions(self) -> Instructions:

@@ -1,8 +1,8 @@
 """The way of a matmul's operands: from global to shared memory, and from there to the tensor cores.
 
-Pallas copies with `cp.async` only before Hopper, and only plain rectangles. These copies are the same on every
-card, and gather rows. A tile is stored as panels of 128 bytes from each row. Within a panel, each row's eight
-16-byte chunks are permuted by its number, so that neither a row nor a column meets a memory bank twice.
+Pallas copies with `cp.async` only before Hopper, and only plain rectangles. These copies are the same on
+every card, and gather rows. A tile is stored as panels of 128 bytes from each row. Within a panel, a row's
+eight 16-byte chunks are permuted by its number, so that neither a row nor a column meets a memory bank twice.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The ops as fixed-shape XLA tiles, for CPUs, for float32 and for GPUs other than Hopper.
+"""The ops as fixed-shape XLA tiles, for CPUs, for float32 and for GPUs that our kernels do not suit.
 
 Every sum is a matmul, because XLA's own reductions change their order with their size. On a CPU, under
 `compiler_options`, a matmul keeps its bits at any height from two rows up. Elsewhere it needs one tile shape,
@@ -43,6 +43,8 @@ class Portable:
     chunk_alignment: ClassVar[int] = 1
     shared_block: ClassVar[int] = 0
     tree_page: ClassVar[int] = 16
+    extra_buckets: ClassVar[tuple[int, ...]] = ()
+    checks_card: ClassVar[bool] = False
     opaque: ClassVar[bool] = False
 
     rotate_and_store = staticmethod(rotate_and_store)

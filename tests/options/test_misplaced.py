@@ -9,7 +9,7 @@ from convert.check import Check
 from jaxinfer import LLM
 from jaxinfer.generate import main
 from jaxinfer.runtime import assembly
-from jaxinfer.runtime.device import check_hopper_shapes
+from jaxinfer.runtime.device import check_kernel_shapes
 from tests.contract.speculation.heads import LAYER, as_speculators, eagle1, eagle3, save_head
 
 
@@ -40,7 +40,7 @@ def test_a_drafter_that_the_kernels_cannot_run_is_named_as_the_cause(tiny_model,
     choose = assembly.choose_backend
 
     def as_on_hopper(options, config, *rest):
-        check_hopper_shapes(config)
+        check_kernel_shapes(config)
         return choose(options, config, *rest)
 
     monkeypatch.setattr(assembly, "choose_backend", as_on_hopper)

@@ -1,7 +1,6 @@
 """Start-up decisions, for devices and models that the test machine need not have."""
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,13 +13,13 @@ from jaxinfer.runtime import device as devices
 from jaxinfer.runtime import device_memory
 from jaxinfer.runtime.layout import plan_layout
 from pallas_kernels.hopper import Hopper
+from pallas_kernels.mosaic import Card, Mosaic
 from pallas_kernels.portable import Portable
 
 LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "shapes" / "llama-3.1-8b").config
 BFLOAT16, GB = jnp.dtype("bfloat16"), 10**9
 TOKEN_BYTES = 128 * 1024
-H100 = SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=132, device_kind="H100")
-A100 = SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="A100")
+H100 = SimpleNamespace(platform="gpu")
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 
 
@@ -77,22 +76,9 @@ def test_the_automatic_dtype(caplog, stored, device, dtype):
     assert ("rounded to bfloat16" in caplog.text) == (stored == "float16")
 
 
-def test_hopper_is_the_default_where_it_can_run():
-    def chosen(device, dtype=BFLOAT16, **options):
-        return devices.choose_backend(EngineOptions(**options), LLAMA_8B, dtype, device)
-
-    assert chosen(H100) == Hopper(132)
-    assert (
-        chosen(H100, jnp.dtype("float32"))
-        == chosen(H100, backend="portable")
-        == chosen(A100)
-        == Portable(False)
-    )
-
-
-@pytest.mark.parametrize(
-    ("name", "size"), [("head_dim", 80), ("hidden_size", 64), ("intermediate_size", 1000)]
-)
-def test_a_shape_that_hopper_cannot_take_is_refused_by_name(name, size):
-    with pytest.raises(ValueError, match=f"{name}.*not {size}.*backend='portable'"):
-        devices.choose_backend(EngineOptions(), replace(LLAMA_8B, **{name: size}), BFLOAT16, H100)
+@pytest.mark.parametrize("card_bytes", [23034 * 2**20, 24564 * 2**20], ids=["L4", "RTX 4090"])
+def test_an_8b_model_starts_on_a_24_gb_card_with_the_defaults(card_bytes):
+    options, backend = EngineOptions(), Mosaic(Card((8, 9), 58, 101376))
+    memory = int(card_bytes * options.gpu_memory_utilization)
+    planned = plan_layout(options, LLAMA_8B, BFLOAT16, backend, False, memory)
+    assert planned.max_length > 24000 and planned.limits.seats == 256

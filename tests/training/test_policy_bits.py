@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -14,7 +13,7 @@ from jaxinfer import LLM
 from tests.support.helpers import params, random_ids, small_llm
 from tests.support.marks import EXHAUSTIVE_ON_A_CPU
 from tests.support.tiny import save_model
-from tests.training.rollouts import FILTERED, PROMPTS, SHORT_PROMPTS, as_bytes, loss_of, roll_out
+from tests.training.rollouts import FILTERED, PROMPTS, as_bytes, loss_of, roll_out
 
 pytestmark = pytest.mark.gpu_rl
 

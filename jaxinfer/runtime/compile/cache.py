@@ -81,6 +81,16 @@ class CompileCache:
         name = hashlib.sha256((self._context + description).encode()).hexdigest()
         return self._folder and self._folder / name
 
+    def remembers(self, fact: str) -> bool:
+        """Whether it was found true with this code, on such devices."""
+        return bool((path := self._path(fact)) and os.path.exists(path))
+
+    def remember(self, fact: str) -> None:
+        with suppress(OSError):  # it is then found again
+            if path := self._path(fact):
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                path.touch(0o600)
+
     def load(self, description: str) -> jax.stages.Compiled | None:
         if not (path := self._path(description)):
             return None

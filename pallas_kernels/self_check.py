@@ -1,0 +1,77 @@
+"""A quick trial of a backend's main kernels, against the reference and across row counts."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels import reference
+from pallas_kernels.backend import Backend, Heads, Projected, Projection
+from pallas_kernels.options import compiler_options
+from pallas_kernels.quantize import Quantizer
+from pallas_kernels.spans import Spans
+
+_ROWS, _FEW_ROWS = 1024, 8
+_HEADS, _PAGE = Heads(4, 1, 128), 64
+_WIDTH = (_HEADS.query + 2 * _HEADS.kv) * _HEADS.dim
+_CHOSEN = np.array([0, 1, 127, 128, 511, 512, 700, 1023], np.int32)  # around the edges of blocks and segments
+_TOLERANCE = {1: 5e-2, 2: 5e-3}  # by the bytes of an operand
+
+
+def faults(backend: Backend, platform: str, eight_bit_types: Iterable[DTypeLike] = ()) -> Iterator[str]:
+    """What is wrong, in words. Each trial gives all rows, a few rows computed apart, and the reference."""
+    trials: dict[str, tuple[Any, int]] = {"attention": (_attention, 2)}
+    for dtype in map(jnp.dtype, (jnp.bfloat16, *eight_bit_types)):
+        trials[f"the {dtype} matmul"] = partial(_projection, dtype=dtype), dtype.itemsize
+    x = _noise(0, _ROWS, _WIDTH).astype(jnp.bfloat16)
+    for name, (trial, itemsize) in trials.items():
+        run = jax.jit(partial(trial, backend), compiler_options=compiler_options(platform))
+        whole, few, exact = (np.asarray(result).astype(np.float32) for result in run(x))
+        error = np.linalg.norm(whole - exact) / np.linalg.norm(exact)
+        if not error < _TOLERANCE[itemsize]:
+            yield f"{name} is off by {error:.2g} of its size"
+        elif few.tobytes() != whole[_CHOSEN].tobytes():
+            yield f"{name} gives other bits for {_FEW_ROWS} rows than for {_ROWS}"
+
+
+def _noise(seed: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def _projection(backend: Backend, x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, ...]:
+    """After a norm."""
+    quantizer = Quantizer(dtype) if dtype.itemsize == 1 else None
+    weight = jnp.asarray((_noise(1, 1024, _WIDTH) * 20).astype(dtype))
+    scale, gains = jnp.ones(len(weight)) if quantizer else None, jnp.asarray(_noise(2, _WIDTH), x.dtype)
+
+    def project(x: jax.Array) -> jax.Array:
+        live, packed = jnp.int32(len(x)), Projection(backend.pack(weight), scale=scale)
+        return backend.linear(backend.rms_norm(x, gains, 1e-5, live, quantizer), [packed], live, jnp.float32)
+
+    exact = reference.linear(reference.rms_norm(x, gains, 1e-5), [Projection(weight, scale=scale)], "float32")
+    return project(x), project(x[_CHOSEN]), exact
+
+
+def _attention(backend: Backend, qkv: jax.Array) -> tuple[jax.Array, ...]:
+    """One sequence as a chunk, and then some of its tokens again as decodes."""
+    angles = _noise(3, _ROWS, _HEADS.dim // 2)
+    rope = jnp.asarray(np.hstack([np.cos(angles), np.sin(angles)]), qkv.dtype)
+    kind = backend.cache_type(_ROWS // _PAGE, _PAGE, _HEADS, qkv.dtype)
+    table, each = jnp.arange(_ROWS // _PAGE)[None], jnp.arange(_FEW_ROWS)
+
+    def attend(positions: jax.Array, spans: Spans, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = len(positions)
+        projected = Projected(qkv[positions].reshape(rows, -1, _HEADS.dim), rope[positions])
+        q, cache = backend.rotate_and_store(projected, positions, cache, _HEADS)
+        plan = backend.plan_attention(spans, rows, _HEADS, _ROWS, decode_only=rows == _FEW_ROWS)
+        return backend.attention(q, cache, table, plan, _HEADS).reshape(rows, -1), cache
+
+    zeros = jnp.zeros_like(each)
+    chunk = Spans(zeros, zeros, zeros, jnp.where(each == 0, _ROWS, 0), None)
+    whole, cache = attend(jnp.arange(_ROWS), chunk, jnp.zeros(kind.shape, kind.dtype))
+    decodes = Spans(zeros, each, jnp.asarray(_CHOSEN), zeros + 1, jnp.int32(_FEW_ROWS))
+    return whole, attend(decodes.position, decodes, cache)[0], reference.attention(qkv, rope, _HEADS)

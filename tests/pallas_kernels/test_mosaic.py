@@ -1,0 +1,105 @@
+"""What is particular to the mosaic backend. On an H100, the Hopper kernels are its oracle."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import reference
+from pallas_kernels.backend import Heads
+from pallas_kernels.hopper.problem import Problem
+from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.tiles import Tiles, shared_bytes, tiles_for
+from pallas_kernels.quantize import Quantizer, to_8_bits
+from pallas_kernels.self_check import faults
+from tests.pallas_kernels.cards import CARDS
+from tests.pallas_kernels.harness import (
+    PagedSequences,
+    backend_named,
+    jit,
+    normal,
+    projection,
+    relative_error,
+    same_bits,
+)
+
+FP8 = jnp.float8_e4m3fn
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_matmul_has_tiles_that_fit(card):
+    shapes = [((576, 192, 192), 640), ((64, 64), 128), ((4096,), 14336), ((14336, 14336), 4096)]
+    for rows in (8, 192, 8192):
+        for widths, depth in shapes:
+            for dtype in ("bfloat16", "float8_e4m3fn"):
+                problem = Problem(rows, widths, depth, gated=len(widths) == 2, dtype=dtype)
+                assert shared_bytes(problem, tiles_for(problem, card)) <= card.shared_memory
+
+
+def test_rounding_to_fp8_by_hand_is_the_conversion():
+    """For every bfloat16, which has all the ties, and for its neighbours in float32."""
+    bits = (np.arange(2**16, dtype=np.uint32) << 16)[:, None] + np.uint32([0, 1, 0xFFFF])
+    by_hand, converted = (
+        np.asarray(to_8_bits(bits.view(np.float32), jnp.float32(1), None, FP8, has_fp8))
+        for has_fp8 in (False, True)
+    )
+    numbers = ~np.isnan(converted)
+    assert same_bits(by_hand[numbers], converted[numbers]) and np.isnan(by_hand[~numbers]).all()
+
+
+@pytest.mark.gpu_mosaic
+def test_this_card_passes_its_first_check():
+    assert list(faults(backend_named("mosaic"), jax.default_backend(), [jnp.int8, FP8])) == []
+
+
+def operands(backend, dtype, rows, gated):
+    x, live = normal(0, rows, 768), jnp.int32(rows)
+    if dtype != jnp.bfloat16:
+        x = jit(lambda x: backend.quantize(x, Quantizer(dtype), live))(x)
+    return x, [projection(i, width, 768, dtype, True) for i, width in enumerate((320, 320 if gated else 256))]
+
+
+@pytest.mark.gpu_mosaic
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("dtype", "widens"), [(jnp.bfloat16, 0), (jnp.int8, 0), (FP8, 0), (FP8, 1)])
+def test_tiles_keep_the_bits(dtype, widens, gated):
+    backend, k = backend_named("mosaic"), 128 // jnp.dtype(dtype).itemsize
+    (x, layers), has_fp8 = operands(backend, dtype, 768, gated), backend.card.has_fp8 and not widens
+    tilings = [Tiles(16, 64, 2 * k, 4), Tiles(32, 96, k, 5), Tiles(192, 64, k, 3), Tiles(128, 128, k, 3)]
+    op = partial(matmul, has_fp8=has_fp8, gated=gated, out_dtype=jnp.float32)
+    first, *others = (jit(partial(op, tiles=tiles))(x, layers, np.int32(600))[:600] for tiles in tilings)
+    exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
+    assert relative_error(first, exact[:600]) < 1e-3
+    assert [same_bits(first, other) for other in others] == [True] * len(others)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu_mosaic
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+def test_matmuls_give_hoppers_bits(dtype, gated):
+    """FP8's differ, since wgmma's accumulator keeps fewer bits."""
+
+    def run(backend):
+        (x, layers), live = operands(backend, dtype, 256, gated), jnp.int32(256)
+        if gated:
+            return jit(lambda x, layers: backend.swiglu(x, *layers, live, jnp.float32))(x, layers)
+        return jit(lambda x, layers: backend.linear(x, layers, live, jnp.float32))(x, layers)
+
+    assert same_bits(run(backend_named("mosaic")), run(backend_named("hopper")))
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu_mosaic
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(20, 1, 64, window=600)], ids=str)
+def test_attention_gives_hoppers_bits(heads):
+    qkv = normal(0, 1300, (heads.query + 2 * heads.kv) * heads.dim, scale=1.5)
+
+    def run(name):
+        paged = PagedSequences(backend_named(name), heads, [qkv], page_size=8)
+        chunk = paged.run(2048, chunks=[(0, 0, 1300)])
+        return np.concatenate(chunk + paged.run(16, [(0, at) for at in range(0, 1300, 86)]))
+
+    assert same_bits(run("mosaic"), run("hopper"))

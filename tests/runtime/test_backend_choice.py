@@ -1,0 +1,102 @@
+"""Which backend a device gets, and the check of a card at its first start."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime import device as devices
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.mosaic import Card, Mosaic
+from pallas_kernels.portable import Portable
+
+LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "shapes" / "llama-3.1-8b").config
+
+
+def chosen(capability, dtype="bfloat16", config=LLAMA_8B, **options):
+    sizes = {"core_count": 100, "shared_memory_per_block_optin": 101376}
+    device = SimpleNamespace(platform="gpu", device_kind="card", compute_capability=capability, **sizes)
+    return devices.choose_backend(EngineOptions(**options), config, jnp.dtype(dtype), device)
+
+
+@pytest.fixture(autouse=True)
+def new_jax(monkeypatch):
+    monkeypatch.setattr(devices, "HAS_MMA", True)
+
+
+def test_each_card_gets_its_fastest_backend_or_the_one_asked_for(caplog):
+    assert chosen("9.0") == Hopper(100)
+    for capability in [(8, 0), (8, 6), (8, 9), (10, 0), (12, 0)]:
+        assert chosen("{}.{}".format(*capability)) == Mosaic(Card(capability, 100, 101376))
+    assert chosen("9.0", backend="mosaic").name == "mosaic"
+    assert chosen("9.0", backend="portable") == chosen("8.0", backend="portable") == Portable(False)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("capability", "changes", "has_mma", "cause"),
+    [
+        ("8.9", {}, False, "Python 3.12"),
+        ("9.0", {"dtype": "float32"}, True, "bfloat16"),
+        ("7.5", {}, True, "since the A100"),
+        ("gfx942", {}, True, "since the A100"),
+        ("8.0", {"config": replace(LLAMA_8B, head_dim=80)}, True, "head_dim"),
+    ],
+)
+def test_falling_to_the_portable_backend_is_explained(
+    monkeypatch, caplog, capability, changes, has_mma, cause
+):
+    monkeypatch.setattr(devices, "HAS_MMA", has_mma)
+    assert chosen(capability, **changes) == Portable(False)
+    (warning,) = caplog.messages
+    assert "times slower" in warning and cause in warning
+    with pytest.raises(ValueError, match=cause):
+        chosen(capability, backend="mosaic", **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("head_dim", 80), ("hidden_size", 64), ("intermediate_size", 1000)]
+)
+def test_a_shape_that_hopper_cannot_take_is_refused_by_name(name, size):
+    with pytest.raises(ValueError, match=f"{name}.*not {size}.*backend='portable'"):
+        chosen("9.0", config=replace(LLAMA_8B, **{name: size}))
+
+
+@dataclass(frozen=True)
+class OnTrial(Portable):
+    error: float = 0.0  # of attention, for rows that decode
+    everywhere: bool = False
+
+    checks_card = True
+
+    def attention(self, q, *args):
+        out = super().attention(q, *args)
+        return out * (1 + self.error) if self.everywhere or len(q) == 8 else out
+
+
+def check(**faults):
+    device = jax.devices()[0]
+    mesh = jax.sharding.Mesh(np.array([device]), "one")
+    devices.check_card(OnTrial(device.platform == "cpu", **faults), LLAMA_8B, mesh)
+
+
+def test_a_pass_is_remembered(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXINFER_CACHE_DIR", str(tmp_path))
+    check()
+    monkeypatch.setattr(devices, "faults", lambda *_: iter(["it ran again"]))
+    check()
+    for _ in range(2):  # but not for another backend, and nor is a failure
+        with pytest.raises(ValueError, match="it ran again"):
+            check(everywhere=True)
+
+
+@pytest.mark.parametrize(("everywhere", "fault"), [(True, "is off by"), (False, "gives other bits")])
+def test_a_card_that_fails_is_refused(everywhere, fault):
+    with pytest.raises(ValueError, match=f"attention {fault}.*backend='portable'"):
+        check(error=0.02, everywhere=everywhere)
