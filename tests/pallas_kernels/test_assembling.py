@@ -30,8 +30,8 @@ ints = partial(shaped, dtype=jnp.int32)
 TARGET = """
 platform_name: "CUDA" device_description_str: "absent"
 gpu_device_info {{
-  cuda_compute_capability {{ major: {0.capability[0]} minor: {0.capability[1]} }} core_count: {0.sms}
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: {0.shared_memory}
+  cuda_compute_capability {{ major: {0.capability[0]} minor: {0.capability[1]} feature_extension: {1} }}
+  core_count: {0.sms} shared_memory_per_block: 49152 shared_memory_per_block_optin: {0.shared_memory}
   shared_memory_per_core: {0.shared_memory} registers_per_core_limit: 65536 registers_per_block_limit: 65536
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 fpus_per_core: 64
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 clock_rate_ghz: 1.5
@@ -61,7 +61,8 @@ def assemble(backend, monkeypatch, capfd):
     monkeypatch.setattr(utils, "_infer_arch", lambda: card.capability)
     monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
     jax.devices()
-    topology = topologies.get_topology_desc("", "cuda", target_config=TARGET.format(card), topology="1x1x1")
+    target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
+    topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
 
     def assemble(function, *args, loops):

@@ -67,7 +67,7 @@ def operands(backend, dtype, rows, gated):
 def test_tiles_keep_the_bits(dtype, widens, gated):
     backend, k = backend_named("mosaic"), 128 // jnp.dtype(dtype).itemsize
     (x, layers), has_fp8 = operands(backend, dtype, 768, gated), backend.card.has_fp8 and not widens
-    tilings = [Tiles(16, 64, 2 * k, 4), Tiles(32, 96, k, 5), Tiles(192, 64, k, 3), Tiles(128, 128, k, 3)]
+    tilings = [Tiles(16, 64, 2 * k, 4), Tiles(64, 96, k, 5), Tiles(192, 64, k, 3), Tiles(128, 128, k, 3)]
     op = partial(matmul, has_fp8=has_fp8, gated=gated, out_dtype=jnp.float32)
     first, *others = (jit(partial(op, tiles=tiles))(x, layers, np.int32(600))[:600] for tiles in tilings)
     exact = reference.swiglu(x, *layers, jnp.float32) if gated else reference.linear(x, layers, jnp.float32)
