@@ -25,7 +25,7 @@ _TOLERANCE = {1: 5e-2, 2: 5e-3}  # by the bytes of an operand
 def faults(backend: Backend, platform: str, eight_bit_types: Iterable[DTypeLike] = ()) -> Iterator[str]:
     """What is wrong, in words. Each trial gives all rows, a few rows computed apart, and the reference."""
     trials: dict[str, tuple[Any, int]] = {"attention": (_attention, 2)}
-    for dtype in map(jnp.dtype, (jnp.bfloat16, *eight_bit_types)):
+    for dtype in [jnp.dtype(kind) for kind in (jnp.bfloat16, *eight_bit_types)]:
         trials[f"the {dtype} matmul"] = partial(_projection, dtype=dtype), dtype.itemsize
     x = _noise(0, _ROWS, _WIDTH).astype(jnp.bfloat16)
     for name, (trial, itemsize) in trials.items():

@@ -86,7 +86,7 @@ def float32_llm(tiny_model):
 
 @pytest.fixture(scope="session")
 def llm(tiny_model):
-    """In bfloat16, so on an H100 this is the Hopper backend."""
+    """In bfloat16, so on a GPU this is its own backend."""
     from tests.support.helpers import small_llm
 
     return small_llm(tiny_model)

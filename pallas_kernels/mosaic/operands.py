@@ -41,7 +41,7 @@ def await_copies(pending: int) -> None:
 
 
 def _ptx(text: str, *operands: Any, **options: Any) -> Any:
-    return utils.inline_ptx(text, *operands, has_side_effects=True, **options)  # type: ignore[attr-defined]
+    return utils.inline_ptx(text, *operands, has_side_effects=True, **options)
 
 
 def _shared_address(memory: Any, offset: Any, further: int) -> Any:

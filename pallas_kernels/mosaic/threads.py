@@ -126,11 +126,11 @@ class Places(NamedTuple):
                 pointer, bits = address(ref, line, column), utils.bitwidth(pair.type)
                 store = f"st.{'shared' if utils.is_smem_ref(ref) else 'global'}.b{bits} [$0], $1;"
                 word = utils.bitcast(pair, ir.IntegerType.get_signless(bits))
-                utils.inline_ptx(store, pointer, word, predicate=real)  # type: ignore[attr-defined]
+                utils.inline_ptx(store, pointer, word, predicate=real)
 
         inline(emit, [ref], arrays=[(x, self.layout) for x in (values.astype(ref.dtype), *self[:2])])
 
 
-def indices(shape: tuple[int, int], layout: Any = plgpu.Layout.WGMMA) -> list[jax.Array]:
+def indices(shape: tuple[int, ...], layout: Any = plgpu.Layout.WGMMA) -> list[jax.Array]:
     """Each element's row and column."""
     return [plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in (0, 1)]
