@@ -45,7 +45,7 @@ class Mosaic(GpuBackend):
 
     @property
     def instructions(self) -> Instructions:
-        return Instructions(early_start=False, fp8=self.card.has_fp8)
+        return Instructions(early_start=False, fp8=self.card.converts_fp8)
 
     def workers(self, heads: Heads) -> int:
         return self.card.sms * resident_blocks(heads, self.card)
@@ -56,7 +56,7 @@ class Mosaic(GpuBackend):
     def multiply(
         self, problem: Problem, x: Rows, projections: Sequence[Projection], live: jax.Array, **options: Any
     ) -> jax.Array:
-        tiles, has_fp8 = tiles_for(problem, self.card), self.card.has_fp8
+        tiles, has_fp8 = tiles_for(problem, self.card), self.card.multiplies_fp8
         return matmul(x, projections, live, tiles=tiles, has_fp8=has_fp8, gated=problem.gated, **options)
 
     def plan_chunks(self, spans: Spans, rows: int, heads: Heads) -> jax.Array:

@@ -18,8 +18,13 @@ class Card:
         return cls((major, minor), device.core_count, device.shared_memory_per_block_optin)
 
     @property
-    def has_fp8(self) -> bool:
+    def converts_fp8(self) -> bool:
         return self.capability >= (8, 9)
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        """With `mma.sync`. The H100 and B200 keep FP8 for their own instructions."""
+        return self.capability == (8, 9) or self.capability >= (12, 0)
 
     def blocks_that_fit(self, shared_memory: int) -> int:
         """On one SM, if each takes this many bytes."""

@@ -1,7 +1,7 @@
 """A pipelined matmul whose bits do not depend on its tiling.
 
 As on Hopper, each output element is one tensor-core accumulator that walks K from 0 upwards, and FP8's is
-emptied into a float32 sum after every 128 elements. A card that has no FP8 widens both operands in registers.
+emptied into a float32 sum after every 128 elements. Without `has_fp8`, both operands are widened instead.
 """
 
 import itertools

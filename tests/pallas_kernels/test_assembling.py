@@ -3,10 +3,14 @@
 It takes no GPU, but JAX's CUDA plugin, ptxas and nvdisasm. `.ci/run` shows how to get them.
 """
 
-import ctypes
 import importlib.util
+import os
 import re
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -42,69 +46,80 @@ gpu_device_info {{
 def hot_loops(listing):
     """From a disassembly, the text of each innermost loop that uses the tensor cores."""
     for label in re.finditer(r"^(\.L_x_\d+):", listing, re.MULTILINE):
-        body = listing[label.end() :].split("//-----")[0]
+        body = listing[label.end() :].split(".target")[0]
         if (jump := re.search(rf"BRA[^\n]*\({re.escape(label[1])}\)", body)) is not None:
             body = body[: jump.end()]
             if "MMA" in body and not any(hot_loops(body)):
                 yield body
 
 
-@pytest.fixture(params=CARDS)
-def backend(request):
-    return Mosaic(CARDS[request.param])
-
-
-@pytest.fixture
-def assemble(backend, monkeypatch, capfd):
-    """Compiles a function, which must have this many hot loops."""
-    card = backend.card
-    monkeypatch.setattr(utils, "_infer_arch", lambda: card.capability)
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_SASS", "1")
-    jax.devices()
-    target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
-    topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
-
-    def assemble(function, *args, loops):
-        args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-        with core.artificial_shared_memory_limit(card.shared_memory):
-            jax.jit(function).lower(*args).compile({"xla_gpu_autotune_level": 0})
-        ctypes.CDLL(None).fflush(None)
-        spills = [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in hot_loops(capfd.readouterr().out)]
-        assert spills == [0] * loops
-
-    return assemble
-
-
-@pytest.mark.parametrize(
-    ("rows", "dtype"), [(8, "bfloat16"), (8192, "bfloat16"), (1024, "int8"), (256, "float8_e4m3fn")]
-)
-def test_an_mlp(backend, assemble, rows, dtype):
+def mlp_case(backend, rows, dtype):
     quantizer = None if dtype == "bfloat16" else Quantizer(jnp.dtype(dtype))
 
     def weight(width, depth):
-        return Projection(
-            shaped(width, depth, dtype=dtype), scale=quantizer and shaped(width, dtype="float32")
-        )
+        scale = quantizer and shaped(width, dtype="float32")
+        return Projection(shaped(width, depth, dtype=dtype), scale=scale)
 
     def mlp(x, gains, gate, up, down, live):
         inner = backend.swiglu(backend.rms_norm(x, gains, 1e-5, live, quantizer), gate, up, live, x.dtype)
-        return backend.add_linear(
-            x, backend.quantize(inner, quantizer, live) if quantizer else inner, down, live
-        )
+        inner = backend.quantize(inner, quantizer, live) if quantizer else inner
+        return backend.add_linear(x, inner, down, live)
 
     weights = weight(14336, 4096), weight(14336, 4096), weight(4096, 14336)
-    assemble(mlp, shaped(rows, 4096), shaped(4096), *weights, ints(), loops=2)
+    return mlp, shaped(rows, 4096), shaped(4096), *weights, ints()
 
 
-@pytest.mark.parametrize(
-    "heads",
-    [Heads(32, 8, 128), pytest.param(Heads(28, 4, 128, window=4096), marks=pytest.mark.exhaustive)],
-    ids=str,
-)
-def test_attention_with_chunks_decodes_and_shared_keys(backend, assemble, heads):
+def attention_case(backend, heads):
+    """With chunks, decodes and shared keys."""
     qkv, rope = shaped(64, (heads.query + 2 * heads.kv) * heads.dim), shaped(64, heads.dim)
     paged = ints(64), backend.cache_type(64, 64, heads, "bfloat16"), ints(32, 128)
     shared = backend.plan_sharing([], np.zeros(0, int), 32, heads, 8192).numbers
     step = attention_step(backend, heads, 8192, decode_only=False)
-    assemble(step, qkv, rope, *paged, Spans(*[ints(32)] * 4, ints()), shared, loops=3)
+    return step, qkv, rope, *paged, Spans(*[ints(32)] * 4, ints()), shared
+
+
+# The rows and type of each MLP, which has two hot loops, and the heads of each attention, which has three.
+SETS = {
+    "main": (
+        [(8, "bfloat16"), (8192, "bfloat16"), (1024, "int8"), (256, "float8_e4m3fn")],
+        [Heads(32, 8, 128)],
+    ),
+    "more": (
+        [(64, "bfloat16"), (192, "bfloat16"), (8, "int8"), (8192, "float8_e4m3fn")],
+        [Heads(28, 4, 128, window=4096), Heads(32, 2, 64)],
+    ),
+}
+
+
+def compile_for(card, mlps, attentions):
+    jax.devices()
+    target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
+    topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
+    backend, sharding = Mosaic(card), jax.sharding.SingleDeviceSharding(topology.devices[0])
+    cases = [mlp_case(backend, *mlp) for mlp in mlps] + [
+        attention_case(backend, heads) for heads in attentions
+    ]
+    with (
+        mock.patch.object(utils, "_infer_arch", return_value=card.capability),
+        core.artificial_shared_memory_limit(card.shared_memory),
+    ):
+        for function, *args in cases:
+            args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+            jax.jit(function).lower(*args).compile({"xla_gpu_autotune_level": 0})
+
+
+@pytest.mark.parametrize("kernels", ["main", pytest.param("more", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_compile_with_no_spill_in_a_hot_loop(card, kernels):
+    """In a new process, since Mosaic keeps to the first card for which it compiles."""
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_SASS": "1"}
+    command = [sys.executable, "-m", "tests.pallas_kernels.test_assembling", card, kernels]
+    listing = subprocess.check_output(command, env=settings, cwd=Path(__file__).parents[2], text=True)
+    assert set(re.findall(r"\bsm_(\d+)", listing)) == {"{}{}".format(*CARDS[card].capability)}
+    spills = [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in hot_loops(listing)]
+    mlps, attentions = SETS[kernels]
+    assert spills == [0] * (2 * len(mlps) + 3 * len(attentions))
+
+
+if __name__ == "__main__":
+    compile_for(CARDS[sys.argv[1]], *SETS[sys.argv[2]])

@@ -66,7 +66,7 @@ def operands(backend, dtype, rows, gated):
 @pytest.mark.parametrize(("dtype", "widens"), [(jnp.bfloat16, 0), (jnp.int8, 0), (FP8, 0), (FP8, 1)])
 def test_tiles_keep_the_bits(dtype, widens, gated):
     backend, k = backend_named("mosaic"), 128 // jnp.dtype(dtype).itemsize
-    (x, layers), has_fp8 = operands(backend, dtype, 768, gated), backend.card.has_fp8 and not widens
+    (x, layers), has_fp8 = operands(backend, dtype, 768, gated), backend.card.converts_fp8 and not widens
     tilings = [Tiles(16, 64, 2 * k, 4), Tiles(64, 96, k, 5), Tiles(192, 64, k, 3), Tiles(128, 128, k, 3)]
     op = partial(matmul, has_fp8=has_fp8, gated=gated, out_dtype=jnp.float32)
     first, *others = (jit(partial(op, tiles=tiles))(x, layers, np.int32(600))[:600] for tiles in tilings)
@@ -80,7 +80,7 @@ def test_tiles_keep_the_bits(dtype, widens, gated):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
 def test_matmuls_give_hoppers_bits(dtype, gated):
-    """FP8's differ, since wgmma's accumulator keeps fewer bits."""
+    """FP8's may differ, since wgmma's accumulator keeps fewer bits."""
 
     def run(backend):
         (x, layers), live = operands(backend, dtype, 256, gated), jnp.int32(256)
