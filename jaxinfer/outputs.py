@@ -3,12 +3,29 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jaxinfer.options.structured import StructuredOutputsParams
+
 
 @dataclass
 class Logprob:
     logprob: float
     rank: int | None = None  # 1 for the likeliest token
     decoded_token: str | None = None
+
+
+@dataclass
+class FunctionCall:
+    name: str
+    arguments: str  # a JSON object, as the model wrote it
+
+
+@dataclass
+class ToolCall:
+    """It has OpenAI's shape, and may stand in the `tool_calls` of a later message."""
+
+    id: str
+    function: FunctionCall
+    type: str = "function"
 
 
 @dataclass
@@ -22,6 +39,10 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None  # per token: the chosen id, then the likeliest ones
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"; None while it runs
     stop_reason: int | str | None = None  # the stop id or string, or "kv_pool"; None for the tokenizer's EOS
+    # The parts of `text`, where `LLM.chat` parses it.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -42,6 +63,7 @@ class RequestOutput:
     fingerprint: str
     metrics: Any = None
     kv_transfer_params: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputsParams | None = None  # a chat's grammar, with its tools and thoughts
 
 
 @dataclass

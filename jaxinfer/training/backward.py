@@ -16,10 +16,11 @@ from jaxinfer.instance.worker import tracing_settings
 Function = Callable[[Any, Any], Any]  # of what has a gradient, and of constants
 
 
-def _with_backward(forward: Function, backward: Callable[[Any, Any, Any], Any]) -> Function:
+def _with_backward(forward: Function, backward: Callable[..., Any]) -> Function:
     # JAX traces both rules later, when the settings are the caller's again.
-    forward, backward = tracing_settings()(forward), tracing_settings()(backward)
-    function = jax.custom_vjp(forward)
+    forward = tracing_settings()(forward)
+    backward = tracing_settings()(backward)
+    function: Any = jax.custom_vjp(forward)
     function.defvjp(
         lambda *inputs: (forward(*inputs), inputs), lambda inputs, d_out: (backward(*inputs, d_out), None)
     )
@@ -33,6 +34,11 @@ def _gradient(function: Function, variables: Any, constants: Any, d_out: Any) ->
 def with_gradient_of(plain: Function, exact: Function) -> Function:
     """`exact`, which JAX cannot differentiate, with the gradient of `plain`, which only rounds otherwise."""
     return _with_backward(exact, partial(_gradient, plain))
+
+
+def compiled_apart(jit: Callable[..., Any], function: Function) -> Function:
+    """For a caller with no `jit`. A bare `grad` would stage a jitted function, which forbids its options."""
+    return _with_backward(jit(function), jit(partial(_gradient, function)))
 
 
 def by_chunks(function: Function, size: int, width: int) -> Function:

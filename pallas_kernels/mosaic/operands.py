@@ -132,7 +132,7 @@ class Tile:
                     _ptx(copy, target, source, equals(is_wanted, 0))
 
         own = self._offset(thread >> 3, thread & 7), which, column + (thread & 7) * (CHUNK // self._itemsize)
-        inline(emit, [self.memory, *sources], [*own, *lines, *wanted])
+        inline(emit, [self.memory, *sources], [*own, *lines, *wanted], writes=True)
 
     def _load(
         self,

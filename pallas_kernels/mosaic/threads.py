@@ -41,12 +41,15 @@ def inline(
     scalars: Sequence[Any] = (),
     arrays: Sequence[tuple[jax.Array, Any]] = (),
     returns: Any = None,
+    writes: bool = False,
 ) -> Any:
     """Runs `emit` while the kernel is lowered, on the references, the int32 scalars, and then the arrays.
 
     Each array comes with its layout. If `returns` describes an array, `emit` gives its registers in order.
+    If it `writes`, then only to the first reference.
     """
-    types = [plgpu.RefType()] * len(refs), [plgpu.Layout.WG_SPLAT(())] * len(scalars), [x[1] for x in arrays]
+    ref_types = [_ref_type(writes and i == 0) for i in range(len(refs))]
+    types = ref_types, [plgpu.Layout.WG_SPLAT(())] * len(scalars), [x[1] for x in arrays]
 
     @plgpu.inline_mgpu(arg_types=types, return_type=returns)
     def run(_: Any, refs: Any, scalars: Any, arrays: Any) -> Any:
@@ -54,6 +57,12 @@ def inline(
         return None if returns is None else _array(registers, returns)
 
     return run(list(refs), [jnp.int32(scalar) for scalar in scalars], [x[0] for x in arrays])
+
+
+def _ref_type(written: bool) -> Any:
+    """JAX 0.12 refuses a kernel that might write to its inputs."""
+    options: dict[str, Any] = {"write": written} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**options)
 
 
 def _array(registers: Sequence[Any], kind: Any) -> Any:
@@ -128,7 +137,9 @@ class Places(NamedTuple):
                 word = utils.bitcast(pair, ir.IntegerType.get_signless(bits))
                 utils.inline_ptx(store, pointer, word, predicate=real)
 
-        inline(emit, [ref], arrays=[(x, self.layout) for x in (values.astype(ref.dtype), *self[:2])])
+        inline(
+            emit, [ref], arrays=[(x, self.layout) for x in (values.astype(ref.dtype), *self[:2])], writes=True
+        )
 
 
 def indices(shape: tuple[int, ...], layout: Any = plgpu.Layout.WGMMA) -> list[jax.Array]:
