@@ -8,16 +8,16 @@ import jax
 
 from pallas_kernels.backend import Heads, Projection
 from pallas_kernels.hopper.attention_gradients import PAGE, attention_gradients
-from pallas_kernels.hopper.base import GpuBackend
-from pallas_kernels.hopper.common import ROW_GROUP, Ref
 from pallas_kernels.hopper.decode_attention import attend_parts
-from pallas_kernels.hopper.launch import Instructions
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attention
-from pallas_kernels.hopper.problem import Problem
 from pallas_kernels.hopper.shared_attention import attend_shared
-from pallas_kernels.hopper.shared_placement import Placed
 from pallas_kernels.hopper.tiles import estimated_us, tiles_for
+from pallas_kernels.mosaic.base import GpuBackend
+from pallas_kernels.mosaic.common import ROW_GROUP, Ref
+from pallas_kernels.mosaic.launch import Instructions
+from pallas_kernels.mosaic.problem import Problem
+from pallas_kernels.mosaic.shared_placement import Placed
 from pallas_kernels.quantize import Rows
 from pallas_kernels.spans import Spans
 

@@ -15,11 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Heads, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, load_as, store_to, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS
-from pallas_kernels.hopper.launch import await_inputs, call_kernel
-from pallas_kernels.hopper.online_softmax import COLUMN, WGMMA, per_row
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref, load_as, store_to, swizzled
+from pallas_kernels.mosaic.launch import await_inputs, call_kernel
+from pallas_kernels.mosaic.online_softmax import COLUMN, WGMMA, per_row
 from pallas_kernels.page_tree import Attended, PageTree, is_visible, pages_meet
 
 PAGE = WGMMA_ROWS

@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import CONSUMERS, WGMMA_ROWS, Ref
 from pallas_kernels.hopper.kv_ring import Ring
-from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import CONSUMERS, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic.online_softmax import BLOCK
 
 States = tuple[State, State]  # the fold of the segments so far, and the open segment
 

@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.hopper.common import Ref, swizzled
-from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.mosaic.common import Ref, swizzled
+from pallas_kernels.mosaic.online_softmax import BLOCK
 
 STAGES = 2
 

@@ -19,11 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import SKIP_PADDING_FROM, Projection
-from pallas_kernels.hopper import epilogue
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, swizzled
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
-from pallas_kernels.hopper.problem import FP8_SUM_LENGTH
 from pallas_kernels.hopper.tiles import Tiles
+from pallas_kernels.mosaic import epilogue
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref, swizzled
+from pallas_kernels.mosaic.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.mosaic.problem import FP8_SUM_LENGTH
 from pallas_kernels.quantize import Quantized, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2

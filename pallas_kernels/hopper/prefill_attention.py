@@ -13,12 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, Heads, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import ROW_GROUP, WGMMA_ROWS, Ref, deal, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair
 from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types, ring_type
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
-from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import ROW_GROUP, WGMMA_ROWS, Ref, deal, swizzled
+from pallas_kernels.mosaic.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.mosaic.online_softmax import BLOCK
 from pallas_kernels.spans import Spans, query_tiles
 
 

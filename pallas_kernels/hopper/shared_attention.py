@@ -10,15 +10,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, load_as, swizzled
 from pallas_kernels.hopper.consumer_pair import CONSUMERS, ConsumerPair, States
 from pallas_kernels.hopper.kv_ring import fetch_block, kv_ring_types
-from pallas_kernels.hopper.launch import await_inputs, call_kernel, let_next_start
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.shared_placement import Placed
-from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item
-from pallas_kernels.hopper.stored_state import STATE_WIDTH, store_state
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref, load_as, swizzled
+from pallas_kernels.mosaic.launch import await_inputs, call_kernel, let_next_start
+from pallas_kernels.mosaic.online_softmax import BLOCK
+from pallas_kernels.mosaic.shared_placement import Placed
+from pallas_kernels.mosaic.shared_plan import SLAB_ROWS, Item
+from pallas_kernels.mosaic.stored_state import STATE_WIDTH, store_state
 
 
 def attend_shared(q: jax.Array, cache: jax.Array, page_table: jax.Array, placed: Placed) -> jax.Array:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from pallas_kernels.hopper.common import WGMMA_ROWS
-from pallas_kernels.hopper.problem import Problem
+from pallas_kernels.mosaic.common import WGMMA_ROWS
+from pallas_kernels.mosaic.problem import Problem
 
 TABLE = Path(__file__).with_name("tiles.json")
 TILE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)

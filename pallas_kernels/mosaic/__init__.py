@@ -10,16 +10,16 @@ from typing import Any, ClassVar
 import jax
 
 from pallas_kernels.backend import Heads, Projection
-from pallas_kernels.hopper.base import GpuBackend
-from pallas_kernels.hopper.common import Ref
-from pallas_kernels.hopper.launch import Instructions
-from pallas_kernels.hopper.problem import Problem
-from pallas_kernels.hopper.shared_placement import Placed
+from pallas_kernels.mosaic.base import GpuBackend
 from pallas_kernels.mosaic.card import Card
+from pallas_kernels.mosaic.common import Ref
 from pallas_kernels.mosaic.decode_attention import attend_parts, resident_blocks
+from pallas_kernels.mosaic.launch import Instructions
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.prefill_attention import plan_prefill, prefill_attention
+from pallas_kernels.mosaic.problem import Problem
 from pallas_kernels.mosaic.shared_attention import attend_shared
+from pallas_kernels.mosaic.shared_placement import Placed
 from pallas_kernels.mosaic.tiles import tiles_for
 from pallas_kernels.page_tree import Attended, PageTree
 from pallas_kernels.portable.attention_gradients import attention_gradients

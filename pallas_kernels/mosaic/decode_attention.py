@@ -10,11 +10,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Heads, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref, deal
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.stored_state import STATE_WIDTH
+from pallas_kernels.mosaic import online_softmax as softmax
 from pallas_kernels.mosaic.card import Card
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref, deal
 from pallas_kernels.mosaic.key_walk import (
     KeyWalk,
     load_state,
@@ -24,7 +22,9 @@ from pallas_kernels.mosaic.key_walk import (
     walk_bytes,
     walk_memory,
 )
+from pallas_kernels.mosaic.online_softmax import BLOCK
 from pallas_kernels.mosaic.operands import MMA_ROWS
+from pallas_kernels.mosaic.stored_state import STATE_WIDTH
 from pallas_kernels.mosaic.threads import Places, barrier, indices, launch
 
 WARPS = 4

@@ -13,11 +13,11 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SEGMENT, Heads, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.stored_state import TOP, TOTAL
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref
+from pallas_kernels.mosaic.online_softmax import BLOCK
 from pallas_kernels.mosaic.operands import Tile, as_left, await_copies, commit_copies, tile_memory
+from pallas_kernels.mosaic.stored_state import TOP, TOTAL
 from pallas_kernels.mosaic.threads import Places, barrier, indices, thread_index
 
 DEPTH = 16  # of one instruction

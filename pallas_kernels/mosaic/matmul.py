@@ -18,9 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import SKIP_PADDING_FROM, Projection
-from pallas_kernels.hopper import epilogue
-from pallas_kernels.hopper.common import THREADS, Ref
-from pallas_kernels.hopper.problem import FP8_SUM_LENGTH
+from pallas_kernels.mosaic import epilogue
+from pallas_kernels.mosaic.common import THREADS, Ref
 from pallas_kernels.mosaic.operands import (
     MMA_COLUMNS,
     MMA_ROWS,
@@ -31,6 +30,7 @@ from pallas_kernels.mosaic.operands import (
     tile_memory,
     widened,
 )
+from pallas_kernels.mosaic.problem import FP8_SUM_LENGTH
 from pallas_kernels.mosaic.threads import Places, indices, launch, thread_index
 from pallas_kernels.mosaic.tiles import Tiles
 from pallas_kernels.quantize import Quantized, Rows

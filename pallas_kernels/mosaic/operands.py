@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
-from pallas_kernels.hopper.common import THREADS, Ref
+from pallas_kernels.mosaic.common import THREADS, Ref
 from pallas_kernels.mosaic.threads import WARP, address, barrier, inline, thread_index
 
 CHUNK, PANEL = 16, 128  # bytes

@@ -8,10 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backend import Heads
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
-from pallas_kernels.hopper.online_softmax import BLOCK
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref
 from pallas_kernels.mosaic.key_walk import KeyWalk, masked, walk_memory
+from pallas_kernels.mosaic.online_softmax import BLOCK
 from pallas_kernels.mosaic.threads import Places, indices, launch
 from pallas_kernels.spans import Spans, query_tiles
 

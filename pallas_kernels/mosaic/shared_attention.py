@@ -8,13 +8,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.backend import State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import CONSUMERS, WGMMA_ROWS, Ref, load_as
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.shared_placement import Placed
-from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item
-from pallas_kernels.hopper.stored_state import STATE_WIDTH
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import CONSUMERS, WGMMA_ROWS, Ref, load_as
 from pallas_kernels.mosaic.key_walk import KeyWalk, masked, store_state, tail_places, walk_memory
+from pallas_kernels.mosaic.online_softmax import BLOCK
+from pallas_kernels.mosaic.shared_placement import Placed
+from pallas_kernels.mosaic.shared_plan import SLAB_ROWS, Item
+from pallas_kernels.mosaic.stored_state import STATE_WIDTH
 from pallas_kernels.mosaic.threads import Places, indices, launch
 
 

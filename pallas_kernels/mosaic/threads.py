@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, vector
 
-from pallas_kernels.hopper.common import Ref
-from pallas_kernels.hopper.launch import call_kernel
+from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.launch import call_kernel
 
 WARP = 32
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from pallas_kernels.hopper.common import THREADS
-from pallas_kernels.hopper.problem import Problem
 from pallas_kernels.mosaic.card import Card
+from pallas_kernels.mosaic.common import THREADS
 from pallas_kernels.mosaic.operands import MMA_BYTES, MMA_COLUMNS, MMA_ROWS, PANEL
+from pallas_kernels.mosaic.problem import Problem
 
 MOST_SUMS = 128  # accumulators in a thread, which has 255 registers
 MAX_STAGES = 8

@@ -16,7 +16,7 @@ from jaxinfer.options.flags import Parser, add_engine_flags, engine_options
 from jaxinfer.runtime.layout import Bucket
 from jaxinfer.runtime.shared_prefixes import SharedPrefixes
 from pallas_kernels.hopper import Hopper
-from pallas_kernels.hopper.shared_plan import SharedSizes
+from pallas_kernels.mosaic.shared_plan import SharedSizes
 from tests.engine.test_scheduler import FakeDevice, plain_request
 from tests.support.helpers import bits, generate, params, random_ids, small_llm
 from tests.support.tiny import SHAPE, save_model

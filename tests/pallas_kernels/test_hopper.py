@@ -13,9 +13,9 @@ import pytest
 from pallas_kernels import kv_cache, reference
 from pallas_kernels.backend import HeadNorm, Heads, Projected, Projection, SharedRange
 from pallas_kernels.hopper import Hopper
-from pallas_kernels.hopper.decode_plan import plan_decode
 from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, tiles_for
+from pallas_kernels.mosaic.decode_plan import plan_decode
 from pallas_kernels.quantize import Quantized, Quantizer
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import (

@@ -9,8 +9,8 @@ import pytest
 
 from pallas_kernels import reference
 from pallas_kernels.backend import Heads
-from pallas_kernels.hopper.problem import Problem
 from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.problem import Problem
 from pallas_kernels.mosaic.tiles import Tiles, shared_bytes, tiles_for
 from pallas_kernels.quantize import Quantizer, to_8_bits
 from pallas_kernels.self_check import faults

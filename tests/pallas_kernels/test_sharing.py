@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import SEGMENT, Heads, SharedRange
-from pallas_kernels.hopper import Hopper, shared_plan
-from pallas_kernels.hopper.decode_plan import plan_decode
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.shared_placement import place_shared
-from pallas_kernels.hopper.shared_plan import SLAB_ROWS, Item, SharedReads, SharedSizes
-from pallas_kernels.hopper.stored_state import unpacked
+from pallas_kernels.hopper import Hopper
+from pallas_kernels.mosaic import shared_plan
+from pallas_kernels.mosaic.decode_plan import plan_decode
+from pallas_kernels.mosaic.online_softmax import BLOCK
+from pallas_kernels.mosaic.shared_placement import place_shared
+from pallas_kernels.mosaic.shared_plan import SLAB_ROWS, Item, SharedReads, SharedSizes
+from pallas_kernels.mosaic.stored_state import unpacked
 from pallas_kernels.sharing import PageTables, shared_ranges
 from pallas_kernels.spans import Spans
 from tests.pallas_kernels.harness import (

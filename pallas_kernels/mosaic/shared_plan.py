@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_kernels.backend import SEGMENT, Heads, SharedRange
-from pallas_kernels.hopper.common import CONSUMERS, WGMMA_ROWS
+from pallas_kernels.mosaic.common import CONSUMERS, WGMMA_ROWS
 
 SLAB_ROWS = CONSUMERS * WGMMA_ROWS  # states in a slab, for each KV head
 MOST_SLABS = 4096  # of all KV heads together, which makes 285 MB

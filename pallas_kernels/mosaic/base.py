@@ -11,15 +11,15 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projected, Projection, SharedRange, State
-from pallas_kernels.hopper import fold, norm, rotary
-from pallas_kernels.hopper.common import Ref
-from pallas_kernels.hopper.decode_plan import DecodePlan, plan_decode
-from pallas_kernels.hopper.launch import Instructions
-from pallas_kernels.hopper.online_softmax import BLOCK
-from pallas_kernels.hopper.problem import FP8_SUM_LENGTH, Problem
-from pallas_kernels.hopper.shared_placement import Placed, place_shared
-from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
-from pallas_kernels.hopper.stored_state import ACC_WIDTH, unpacked
+from pallas_kernels.mosaic import fold, norm, rotary
+from pallas_kernels.mosaic.common import Ref
+from pallas_kernels.mosaic.decode_plan import DecodePlan, plan_decode
+from pallas_kernels.mosaic.launch import Instructions
+from pallas_kernels.mosaic.online_softmax import BLOCK
+from pallas_kernels.mosaic.problem import FP8_SUM_LENGTH, Problem
+from pallas_kernels.mosaic.shared_placement import Placed, place_shared
+from pallas_kernels.mosaic.shared_plan import SharedReads, SharedSizes
+from pallas_kernels.mosaic.stored_state import ACC_WIDTH, unpacked
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 

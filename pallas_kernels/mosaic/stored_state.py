@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import State
-from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref, load_as, store_to
-from pallas_kernels.hopper.online_softmax import WGMMA, per_row
+from pallas_kernels.mosaic.common import THREADS, WGMMA_ROWS, Ref, load_as, store_to
+from pallas_kernels.mosaic.online_softmax import WGMMA, per_row
 
 ACC_WIDTH = THREADS  # one value for each thread of a folding block
 TOP, TOTAL = ACC_WIDTH, ACC_WIDTH + 1

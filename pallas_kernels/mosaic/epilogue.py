@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Projection
-from pallas_kernels.hopper.common import Ref, load_as
+from pallas_kernels.mosaic.common import Ref, load_as
 from pallas_kernels.quantize import unfused
 
 _WGMMA = plgpu.Layout.WGMMA  # each `layout` below is the accumulator's

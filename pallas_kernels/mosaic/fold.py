@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import EMPTY, Heads, State
-from pallas_kernels.hopper import online_softmax as softmax
-from pallas_kernels.hopper.common import Ref, grouped
-from pallas_kernels.hopper.launch import Instructions, call_kernel
-from pallas_kernels.hopper.stored_state import ACC_WIDTH, TOP, TOTAL, packed
+from pallas_kernels.mosaic import online_softmax as softmax
+from pallas_kernels.mosaic.common import Ref, grouped
+from pallas_kernels.mosaic.launch import Instructions, call_kernel
+from pallas_kernels.mosaic.stored_state import ACC_WIDTH, TOP, TOTAL, packed
 
 FEW_ROWS = 16  # up to here latency decides the time, and beyond it bandwidth
 BLOCKS_OF_ROWS = 64  # most rows need no fold, so beyond this many a block looks at several

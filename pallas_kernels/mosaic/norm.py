@@ -10,8 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import SKIP_PADDING_FROM
-from pallas_kernels.hopper.common import THREADS, WGMMA_ROWS, Ref
-from pallas_kernels.hopper.launch import Instructions, call_kernel
+from pallas_kernels.mosaic.common import THREADS, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic.launch import Instructions, call_kernel
 from pallas_kernels.quantize import Quantized, Quantizer, scale_and_zero, static_scale, to_8_bits
 
 

@@ -9,8 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import HeadNorm, Heads, Projected
-from pallas_kernels.hopper.common import ROW_GROUP, Ref, grouped, load_as, store_to
-from pallas_kernels.hopper.launch import Instructions, call_kernel
+from pallas_kernels.mosaic.common import ROW_GROUP, Ref, grouped, load_as, store_to
+from pallas_kernels.mosaic.launch import Instructions, call_kernel
 
 Halves = list[jax.Array]  # of a head, for a group of rows, in float32
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.hopper.common import WGMMA_ROWS
-from pallas_kernels.hopper.shared_plan import SLAB_ROWS, SharedPlan, SharedSizes
+from pallas_kernels.mosaic.common import WGMMA_ROWS
+from pallas_kernels.mosaic.shared_plan import SLAB_ROWS, SharedPlan, SharedSizes
 from pallas_kernels.spans import Spans
 
 

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import EMPTY, State
-from pallas_kernels.hopper.common import WGMMA_ROWS, Ref
+from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref
 from pallas_kernels.quantize import ROUNDER
 
 BLOCK = 128
