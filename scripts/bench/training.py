@@ -54,6 +54,25 @@ class Trainer:
         return jax.block_until_ready(sums), values
 
 
+class Adam:
+    """It takes a tensor at a time, so that it compiles once for each shape."""
+
+    def __init__(self, weights: dict[str, jax.Array]) -> None:
+        self._optimizer = optax.adam(1e-6)
+        self._states = {name: self._optimizer.init(weight) for name, weight in weights.items()}
+        self._step = jax.jit(self._descend, donate_argnums=(0, 1))
+
+    def _descend(self, weight: jax.Array, state: Any, gradient: jax.Array) -> Any:
+        change, state = self._optimizer.update(gradient, state)
+        return weight + change, state
+
+    def update(self, weights: dict[str, jax.Array], gradients: dict[str, jax.Array]) -> None:
+        """Changes the weights, and uses up the gradients."""
+        for name, state in self._states.items():
+            weights[name], self._states[name] = self._step(weights[name], state, gradients.pop(name))
+        jax.block_until_ready(weights)
+
+
 class Rollouts:
     def __init__(self, llm: LLM, args: Namespace, prompts: list[list[int]]) -> None:
         self.params = SamplingParams(n=args.samples, max_tokens=args.output, ignore_eos=True, logprobs=0)
@@ -143,30 +162,14 @@ def main(parser: ArgumentParser) -> None:
     if args.gap_only:
         return
 
-    optimizer = optax.adam(1e-6)
-    state = optimizer.init(weights)
-
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def descend(weights: Any, state: Any, gradients: Any) -> Any:
-        updates, state = optimizer.update(gradients, state)
-        return optax.apply_updates(weights, updates), state
-
+    adam = Adam(weights)
     for name in ("first step, with compiling", "step"):
-        rollouts, rolling = timed(roll_out)
-        _, sleeping = timed(llm.sleep, keep_weights=True)
-        batches, packing = timed(rollouts.packed, policy, rows, together)
-        (gradients, values), training = timed(ours.gradients, weights, batches)
-        (weights, state), descending = timed(
-            lambda *args: jax.block_until_ready(descend(*args)), weights, state, gradients
-        )
-        del gradients
-        _, updating = timed(llm.update_weights, weights)
-        updating += sleeping + timed(llm.wake_up)[1]
-        parts = {
-            "rollouts": rolling,
-            "packing": packing,
-            "gradients": training,
-            "adam": descending,
-            "update": updating,
-        }
+        parts = {}
+        rollouts, parts["rollouts"] = timed(roll_out)
+        _, parts["sleep"] = timed(llm.sleep, keep_weights=True)
+        batches, parts["packing"] = timed(rollouts.packed, policy, rows, together)
+        (gradients, values), parts["gradients"] = timed(ours.gradients, weights, batches)
+        _, parts["adam"] = timed(adam.update, weights, gradients)
+        _, parts["update"] = timed(llm.update_weights, weights)
+        _, parts["wake"] = timed(llm.wake_up)
         report(name, seconds=sum(parts.values()), gap=repr(rollouts.gap(batches, values, together)), **parts)
