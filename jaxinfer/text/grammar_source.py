@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from jaxinfer.options.structured import StructuredOutputsParams
 
 WHITESPACE = r"[ \t\n\r]{1,20}"  # enough to indent, and too little for a model to get lost in
 
-_COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\\n])*+"|/(?:\\.|[^/\\\n])++/'
+# A search stops all other threads, so neither of these may pass over the same text again and again. That is
+# why a literal need not be closed, and why llguidance's own test for Lark will not do.
+_COMMENT_OR_LITERAL = r'(?:#|//).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])++/?'
+_SIGN_OF_LARK = r"(?m)^[^\S\n]*+(%llguidance\b|start\s*+:)"
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("additionalProperties", "additionalItems", "items", "prefixItems", "allOf", "anyOf", "oneOf")
 
@@ -72,7 +75,7 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
 def own_grammar(text: str, added_tokens: Mapping[str, int]) -> str:
     """From a user's Lark or GBNF. Lark may name any added token, as <think>, even one that is plain text."""
     try:
-        lark = any_to_lark(text)
+        lark = text if re.search(_SIGN_OF_LARK, text) else gbnf_to_lark(text)
     except Exception as error:  # the converter raises no narrower class
         raise ValueError(f"it is neither Lark, which has a rule `start:`, nor GBNF ({error})") from None
 

@@ -303,6 +303,13 @@ def test_the_deepest_input_within_the_limits_does_not_overflow_the_compilers_sta
     assert bench.accepts("a", grammar=f'start: r0\n{rules}r3900: "a"')
 
 
+@pytest.mark.parametrize(("start", "piece"), [('start: "', '\\"'), ("start: /", "\\/"), ("", " \n")])
+def test_the_longest_broken_grammar_is_read_in_one_pass(bench, start, piece):
+    """In quadratic time it would take minutes, with every thread stopped."""
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        bench.guide(grammar=start + piece * (structured.MAX_GRAMMAR_CHARS // 2 - 5) + "x")
+
+
 def test_every_spelling_of_a_schema_is_one_value_that_later_edits_leave_alone():
     schema = Pet.model_json_schema()
     made = [
