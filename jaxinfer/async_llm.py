@@ -87,8 +87,7 @@ class AsyncLLM:
             with self._streams.running(stream, arrived):
                 submitted.set_result(stream)
                 if grammar := stream.jobs[0].asked.grammar:  # only now, so that those behind it need not wait
-                    await asyncio.shield(asyncio.wrap_future(grammar.refusal))
-                    grammar.check()
+                    await grammar.check_soon()
                 while not (output := (await stream.read())[0]).finished:
                     yield output
         finally:

@@ -56,9 +56,9 @@ class Intake:
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
     ) -> Iterator[Job]:
-        """The jobs share the lists in `params`, which may be long, and which are checked only once."""
+        """The jobs share the lists in `params`, which may be long, and a grammar that the caller checks."""
         params = self._checked(params)
-        rules = self._rules(params) | {"cache_salt": cache_salt}
+        rules = self._rules(params, check_grammar=False) | {"cache_salt": cache_salt}
         for prompt in prompts:
             yield self._generation(prompt, copy.copy(params), rules, add_special_tokens)
 

@@ -1,10 +1,9 @@
 """Checks a body against the model and the server's limits, and makes its jobs. It runs off the event loop."""
 
-import re
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,29 +83,24 @@ class Desk:
             own = {"logprobs": body.logprobs, "max_tokens": 1 if prompt_only else None}
             if body.echo and body.prompt_logprobs is None:
                 own["prompt_logprobs"] = body.logprobs
-            field, constraint = constraint_of(body)
-            with ReplyForm().naming_faults(field):
-                params = self._params(body, own | {"structured_outputs": constraint})
-                jobs, seed = self._jobs(body, prompts, params, body.add_special_tokens)
+            jobs, seed = self._jobs(body, prompts, self._params(body, own), body.add_special_tokens)
             echoes = [self._text_of(prompt) if body.echo else "" for prompt in prompts]
             return self._within_limit(Order(body, jobs, seed, echoes, prompt_only))
 
     def chat(self, raw: bytes) -> Order:
         body = ChatBody.parse(raw, self._most_in_chat)
-        spellings = {"logprobs": "top_logprobs"}
-        if body.max_completion_tokens is not None:
-            spellings["max_tokens"] = "max_completion_tokens"
+        spellings = {} if body.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
         with self._checking(body, **spellings):
             return self._chat(body)
 
     def translated(self, kind: type[TranslatedBody], raw: bytes) -> Order:
         source = kind.parse(raw, self._most_in_chat)
-        with self._checking(source, **kind.SPELLINGS):
+        with self._checking(source):
             return self._chat(source.to_chat(), source)
 
     def count_tokens(self, kind: type[TranslatedBody], raw: bytes) -> int:
         source = kind.parse(raw, self._most_in_chat)
-        with self._checking(source, **kind.SPELLINGS):
+        with self._checking(source):
             body = source.to_chat()
             chat, prompt = self._render(body.messages, body, constraint_of(body)[1])
             return len(chat.tokenizer.encode(prompt, body.add_special_tokens))
@@ -118,18 +112,15 @@ class Desk:
     def _chat(self, body: ChatBody, source: TranslatedBody | None = None) -> Order:
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs. Set that to true.")
-        field, constraint = constraint_of(body)
         own = {
             "logprobs": body.top_logprobs if body.logprobs else None,
             "max_tokens": body.max_completion_tokens,
-            "structured_outputs": constraint,
         }
-        with ReplyForm().naming_faults(field):
-            params = self._params(body, own, max_tokens=None)
+        params = self._params(body, own, max_tokens=None)
         chat, prompt = self._render(body.messages, body, params.structured_outputs)
         (last,) = parse_messages([dict(body.messages[-1])])
         form = chat.reply_form([last], prompt)
-        with form.naming_faults(field):
+        with form.naming_faults(constraint_of(body)[0]):
             jobs, seed = self._jobs(body, [prompt], form.constrain(params), body.add_special_tokens)
         role = "assistant" if body.add_generation_prompt else last["role"]
         echo = last["content"] * (body.echo and last["role"] == role)
@@ -164,21 +155,10 @@ class Desk:
             self._check_text_size("tokens", sum(sizes))
             return to_json({"prompt": tokenizer.decode(ids.tolist())})
 
-    @contextmanager
-    def _checking(self, body: Body, **spellings: str) -> Iterator[None]:
-        """Turns a refusal into a 400, which points to the first field that its message names.
-
-        `spellings` has the body's names for fields of `SamplingParams`.
-        """
+    def _checking(self, body: Body, **spellings: str) -> AbstractContextManager[None]:
         if body.model:
             check_model_name(body.model, self.options)
-        try:
-            yield
-        except ValueError as error:
-            known = type(body).model_fields.keys() - {"model"}
-            message = re.sub(r"^\w+", lambda word: spellings.get(word[0], word[0]), str(error))
-            named = (word for word in re.findall(r"\w+", message) if word in known)
-            raise ApiError(400, message, next(named, None)) from None
+        return body.refusing(**spellings)
 
     def _within_limit(self, order: Order) -> Order:
         check_reply_size(order.most_entries(), self.options)
@@ -224,7 +204,9 @@ class Desk:
             raise _over_limit(
                 "stop", f"{len(body.stop)} strings", "--max-stop-strings", options.max_stop_strings
             )
-        params = SamplingParams(**{**defaults, **self.model.sampling_defaults, **given})
+        field, given["structured_outputs"] = constraint_of(body)
+        with ReplyForm().naming_faults(field):
+            params = SamplingParams(**{**defaults, **self.model.sampling_defaults, **given})
         params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         if params.bad_words:  # before they are tokenised
             most = MAX_BAD_WORD_TOKENS * self.model.require_tokenizer("bad_words").max_token_chars

@@ -55,6 +55,7 @@ class Generation:
         order, reply, stream = await self._threads.read(prepare, await request.body())
         samples = len(order.jobs) * order.params.n
         places_of(request).enter_context(self._queue.holding(samples - 1))  # the gate holds one
+        await order.check_grammar()
         transfer, offer = order.body.kv_transfer_params or KVTransferParams(), None
         if transfer.do_remote_prefill:
             await self._puller.pull(order.jobs, transfer)

@@ -4,15 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxinfer.instance.jobs import Job
-from jaxinfer.sampling_params import (
-    SamplingParams,
-)
+from jaxinfer.sampling_params import SamplingParams
+from jaxinfer.serve.chats import constraint_of
 from jaxinfer.serve.options import ServerOptions
-from jaxinfer.serve.protocol import (
-    ChatBody,
-    GenerationBody,
-    TranslatedBody,
-)
+from jaxinfer.serve.protocol import ChatBody, GenerationBody, TranslatedBody
 from jaxinfer.serve.wire import ApiError
 from jaxinfer.text.replies.form import ReplyForm
 from jaxinfer.text.replies.parser import ReplyParser
@@ -22,7 +17,7 @@ _CHARS_PER_ENTRY = 16  # of echoed text
 
 @dataclass
 class Order:
-    """A request that may run."""
+    """A request that may run, once its grammar has passed."""
 
     body: GenerationBody
     jobs: list[Job]  # one for each prompt
@@ -37,6 +32,12 @@ class Order:
     @property
     def params(self) -> SamplingParams:
         return self.jobs[0].asked.params
+
+    async def check_grammar(self) -> None:
+        """On the event loop, since slow grammars would take all the threads that read requests."""
+        if grammar := self.jobs[0].asked.grammar:
+            with (self.source or self.body).refusing(), self.form.naming_faults(constraint_of(self.body)[0]):
+                await grammar.check_soon()
 
     def entries(self, place: int, choices: int, tokens: int) -> int:
         """The tokens and logprobs in the starts of so many of a prompt's choices, and in `tokens` more."""

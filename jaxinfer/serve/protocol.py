@@ -1,7 +1,9 @@
 """The bodies of requests. Unknown fields are ignored, as in vLLM. Known ones are honoured or refused."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SkipValidation, ValidationError
@@ -65,6 +67,7 @@ class Body(BaseModel):
     """Long lists skip pydantic, which would report every bad item. The engine's own checks read them."""
 
     LACKING: ClassVar[Lacking] = {}  # more, on this route
+    SPELLINGS: ClassVar[dict[str, str]] = {}  # its names for the fields that a refusal may begin with
 
     model: str | None = None
 
@@ -87,6 +90,17 @@ class Body(BaseModel):
             first = error.errors(include_url=False, include_input=False)[0]
             place = ".".join(map(str, first["loc"]))
             raise ApiError(400, f"{place}: {first['msg']}.", str(first["loc"][0])) from None
+
+    @contextmanager
+    def refusing(self, **spellings: str) -> Iterator[None]:
+        """Turns a refusal into a 400, which points to the first field that its message names."""
+        try:
+            yield
+        except ValueError as error:
+            known, spellings = type(self).model_fields.keys() - {"model"}, self.SPELLINGS | spellings
+            message = re.sub(r"^\w+", lambda word: spellings.get(word[0], word[0]), str(error))
+            named = (word for word in re.findall(r"\w+", message) if word in known)
+            raise ApiError(400, message, next(named, None)) from None
 
 
 class Sampling(BaseModel):
@@ -175,6 +189,8 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody, TemplateOptions):
+    SPELLINGS: ClassVar[dict[str, str]] = {"logprobs": "top_logprobs"}
+
     messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -187,7 +203,6 @@ class TranslatedBody(CommonBody):
     """A chat in another API's words."""
 
     LACKING: ClassVar[Lacking] = {"n": (1,), "prompt_logprobs": ()}
-    SPELLINGS: ClassVar[dict[str, str]] = {}  # its names for a chat's fields
 
     seed: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -1,5 +1,6 @@
 """Compiles requests' grammars with llguidance, on threads that no step waits for."""
 
+import asyncio
 import json
 import re
 import threading
@@ -92,6 +93,11 @@ class Grammar:
         """Waits until it is compiled."""
         if refusal := self.refusal.result():
             raise ValueError(refusal)
+
+    async def check_soon(self) -> None:
+        """Likewise, but it holds no thread. Others may share the compile, so that is never cancelled."""
+        await asyncio.shield(asyncio.wrap_future(self.refusal))
+        self.check()
 
     @property
     def is_refused(self) -> bool:

@@ -1,6 +1,8 @@
 """Tools, thoughts and structured output over the three chat routes, with the official clients."""
 
 import json
+import threading
+from contextlib import ExitStack
 from dataclasses import asdict
 
 import pytest
@@ -16,9 +18,10 @@ import pydantic
 
 from jaxinfer import SamplingParams
 from jaxinfer.sampling_params import StructuredOutputsParams
+from jaxinfer.text.grammar import Grammar
 from jaxinfer.text.replies.form import ReplyForm
 from tests.serve.conftest import SMALL
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, joined
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, joined, wait_until
 from tests.serve.test_wind_down import in_this_process
 from tests.support.calls import COUNT, PAINT, TEMPLATES, tool
 from tests.support.helpers import small_llm
@@ -343,6 +346,27 @@ def test_structured_output_on_every_route(server, llm):
     assert choice["text"] in ("yes", "no") and choice["finish_reason"] == "stop"
     started = server.post(prompt="a", response_format={"type": "json_object"}, max_tokens=1)
     assert started["choices"][0]["text"] == "{"
+
+
+def test_more_slow_grammars_than_the_server_has_threads_hold_up_no_other_request(agents, monkeypatch):
+    compile, release, held = Grammar._compile, threading.Event(), []
+
+    def slowly(grammar):
+        if grammar._params.regex:
+            held.append(grammar)
+            release.wait(120)
+        return compile(grammar)
+
+    monkeypatch.setattr(Grammar, "_compile", slowly)
+    with ExitStack() as stack:
+        stack.callback(release.set)
+        bodies = ({"prompt": "a", "structured_outputs": {"regex": f"slow{i}"}} for i in [0, *range(12)])
+        leaving, staying, *_ = (stack.enter_context(agents.send_raw(**body)) for body in bodies)
+        wait_until(lambda: len(set(held)) >= 12, 20)
+        leaving.close()
+        assert agents.post(prompt="a", structured_outputs={"choice": ["b"]})["choices"][0]["text"] == "b"
+        release.set()
+        assert staying.recv(12) == b"HTTP/1.1 200"
 
 
 UNIQUE = {"type": "array", "uniqueItems": True}
