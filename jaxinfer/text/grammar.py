@@ -1,4 +1,4 @@
-"""Compiles requests' grammars with llguidance, on threads that no step waits for."""
+"""Compiles requests' grammars with llguidance, on threads of their own."""
 
 import asyncio
 import json
@@ -60,13 +60,14 @@ class Grammars:
         self._vocabulary: Vocabulary | None = None
         # Threads start only when all others are busy, so this many means that none waits for a slow one.
         self._compilers = ThreadPoolExecutor(seats + 64, "jaxinfer-grammar")
+        self._for_steps = ThreadPoolExecutor(1, "jaxinfer-grammar")  # free even if the others are not
         self.start_compiling = lru_cache(_REMEMBERED)(lambda params: Grammar(self, params))
 
-    def in_background(self, work: Callable[[], T]) -> Future[T]:
+    def in_background(self, work: Callable[[], T], for_a_step: bool = False) -> Future[T]:
         with _stack_size_lock:  # Python has one setting for all new threads
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                return self._compilers.submit(work)
+                return (self._for_steps if for_a_step else self._compilers).submit(work)
             finally:
                 threading.stack_size(usual)
 
@@ -117,6 +118,9 @@ class Grammar:
             self._orders.add(order := self._owner.in_background(self._new_matcher))
             order.add_done_callback(self._orders.remove)
         return order
+
+    def matcher_at_once(self) -> LLMatcher:
+        return self._owner.in_background(self._new_matcher, for_a_step=True).result()
 
     def _new_matcher(self) -> LLMatcher:
         matcher = LLMatcher(self.vocabulary.trie, self._source, log_level=0, limits=_LIMITS)

@@ -32,6 +32,7 @@ class Guide:
         self._matcher: LLMatcher | None = None
         self._begun = b""  # as much of the marker as the text ends with
         self._matched: list[int] = []
+        self._renewals = 0
 
     def is_ready(self) -> bool:
         """Asking orders its matcher, so a request that is far back in the queue holds none."""
@@ -74,15 +75,19 @@ class Guide:
     def fork(self) -> "Guide":
         """A copy for trying drafts. llguidance can roll back instead, but then it may repeat a stale mask."""
         fork = copy.copy(self)
-        fork._matcher, fork._matched = self.matcher.deep_copy(), []
+        fork._matcher, fork._matched = self.matcher.deep_copy(), self._matched[:]
         return fork
 
     def recover_from(self, fork: "Guide") -> None:
         """The two share a lexer, which is spoilt if a draft drove it to a limit."""
-        if fork.matcher.is_error() and not self.matcher.is_error():
-            self._matcher = self.grammar.order_matcher().result()
-            for token in self._matched:
-                self._matcher.consume_token(token)
+        if fork._renewals > self._renewals:
+            self.renew()
+
+    def renew(self) -> None:
+        """Takes a matcher with an empty cache. Drafts fill a cache too, so a full one must end nothing."""
+        self._matcher, self._renewals = self.grammar.matcher_at_once(), self._renewals + 1
+        for token in self._matched:
+            self._matcher.consume_token(token)
 
 
 class Walk(NamedTuple):
@@ -97,8 +102,12 @@ def fill_masks(masks: np.ndarray, walks: list[Walk]) -> None:
     """`masks` starts open. The walks advance side by side, on llguidance's threads."""
     depth = 0
     while walks := [walk for walk in walks if depth < len(walk.rows)]:
-        if asked := [(w.guide.matcher, w.rows[depth]) for w in walks if w.guide.phase is Phase.MATCHING]:
-            fill_next_token_bitmask_par(walks[0].guide.grammar.vocabulary.threads, asked, masks)
+        asked = [(walk.guide, walk.rows[depth]) for walk in walks if walk.guide.phase is Phase.MATCHING]
+        _ask_matchers(masks, asked)
+        failed = [(guide, row) for guide, row in asked if guide.matcher.is_error()]
+        for guide, _ in failed:
+            guide.renew()
+        _ask_matchers(masks, failed)
         for guide, rows, tokens in walks:
             guide.complete_mask(mask := masks[rows[depth]])
             if depth < len(tokens):
@@ -106,3 +115,9 @@ def fill_masks(masks: np.ndarray, walks: list[Walk]) -> None:
                     guide.phase = Phase.ASTRAY
                 guide.follow(tokens[depth])
         depth += 1
+
+
+def _ask_matchers(masks: np.ndarray, asked: list[tuple[Guide, int]]) -> None:
+    if asked:
+        threads = asked[0][0].grammar.vocabulary.threads
+        fill_next_token_bitmask_par(threads, [(guide.matcher, row) for guide, row in asked], masks)

@@ -214,6 +214,19 @@ def test_a_limit_empties_the_mask_unless_only_a_draft_reached_it(bench, monkeypa
     assert bench.allowed(guide, [b]) == [bench.eos]
 
 
+@pytest.mark.parametrize("drafts", [0, 8])
+def test_rejected_drafts_that_fill_the_matchers_cache_change_no_mask(bench, monkeypatch, drafts):
+    """Nearly every new run of letters is a new state, and the text alone needs only a few."""
+    monkeypatch.setattr(grammar_module, "_LIMITS", LLParserLimits(max_lexer_states=100))
+    guide, letters = bench.guide(regex="[ab]*a[ab]{12}"), bench.tokenizer.encode("ab", False)
+    for step in range(40):
+        fork, masks = guide.fork(), open_masks(drafts + 1, SIZE)
+        fill_masks(masks, [Walk(fork, range(len(masks)), random.Random(step).choices(letters, k=drafts))])
+        guide.recover_from(fork)
+        assert all(allows(mask, letter) for mask in masks for letter in letters)
+        guide.follow(letters[1])
+
+
 def nested(depth):
     return '{"items":' * (depth - 1) + "{}" + "}" * (depth - 1)
 
