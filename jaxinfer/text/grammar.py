@@ -148,7 +148,7 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
     if params.regex:
         return f"start: {sources.regex_terminal(params.regex)}"
     if params.choice:
-        return sources.choice_grammar(params.choice)
+        return "start: CHOICE\n" + sources.choice_terminal("CHOICE", params.choice)
     if params.grammar:
         return sources.own_grammar(params.grammar, vocabulary.added)
     if params.structural_tag:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -30,9 +30,9 @@ def regex_terminal(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, use_ascii='d')}/"
 
 
-def choice_grammar(choices: tuple[str, ...]) -> str:
-    """One terminal, since a parser has room for far fewer alternatives than a lexer."""
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, choices))}"
+def choice_terminal(name: str, choices: Sequence[str]) -> str:
+    """Defines one terminal, since a parser has room for far fewer alternatives than a lexer."""
+    return f"{name}: {' | '.join(map(quoted, choices))}"
 
 
 def json_expression(schema: dict[str, Any], params: StructuredOutputsParams) -> str:

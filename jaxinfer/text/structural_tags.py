@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.options.structured import StructuredOutputsParams
-from jaxinfer.text.grammar_source import json_expression, quoted, regex_terminal
+from jaxinfer.options.values import as_text
+from jaxinfer.text.grammar_source import choice_terminal, json_expression, quoted, regex_terminal
 
 Format = dict[str, Any]
 
-# Each type of format, with the fields that it needs. They are xgrammar's, which vLLM takes.
+# Each type of format, with the fields that it needs. All but choice are xgrammar's, which vLLM takes.
 _FIELDS: dict[str, dict[str, type]] = {
     "any_text": {},
     "const_string": {"value": str},
     "json_schema": {"json_schema": dict},
     "regex": {"pattern": str},
+    "choice": {"choices": list},
     "sequence": {"elements": list},
     "or": {"elements": list},
     "optional": {"content": dict},
@@ -86,6 +88,10 @@ class _Writer:
                 return self._rule(json_expression(format["json_schema"], self._params))
             case "regex":
                 return regex_terminal(format["pattern"])
+            case "choice":
+                choices = [as_text("each of choices", choice) for choice in format["choices"]]
+                self.rules.append(choice_terminal(name := f"CHOICE_{len(self.rules)}", choices))
+                return name
             case "sequence":
                 if "TEXT" in (elements := [self.expression(element) for element in format["elements"]])[:-1]:
                     raise ValueError(

@@ -307,6 +307,16 @@ def test_beside_tools_the_model_is_told_what_its_answer_must_be(agent_llm):
     assert without.prompt == "user: Hello<|end|>assistant: "
 
 
+@pytest.mark.parametrize("tools", [None, [COUNT]])
+def test_a_choice_is_the_same_choice_beside_thoughts_or_tools(agents, agent_llm, tools):
+    """A special token's name stays text, and as many choices fit."""
+    no_markup = {agent_llm.get_tokenizer().convert_tokens_to_ids("<"): -50}
+    asked = {"messages": HELLO, "tools": tools, "logit_bias": no_markup}
+    for choices in (["a<|end|>b"], [f"label {i}" for i in range(3 if tools else 40000)]):
+        (choice,) = agents.post(CHAT, **asked, structured_outputs={"choice": choices})["choices"]
+        assert choice["message"]["content"] in choices
+
+
 def test_a_named_call_on_every_route(client, claude):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     common = {"model": "tiny", "extra_body": off | {"seed": 1}}

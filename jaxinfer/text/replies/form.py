@@ -78,5 +78,5 @@ def _part(own: StructuredOutputsParams) -> Part:
     if own.regex:
         return _tags.regex(own.regex)
     if own.choice:
-        return _tags.one_of(*map(_tags.literal, own.choice))
+        return {"type": "choice", "choices": own.choice}
     return _tags.json_value(json.loads(own.json) if own.json else {"type": "object"})
