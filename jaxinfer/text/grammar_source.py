@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from jaxinfer.options.structured import StructuredOutputsParams
+from jaxinfer.options.structured import MAX_REGEX_CHARS, StructuredOutputsParams
 
 WHITESPACE = r"[ \t\n\r]{1,20}"  # enough to indent, and too little for a model to get lost in
 
@@ -24,7 +24,13 @@ def quoted(text: str) -> str:
     return json.dumps(text)
 
 
+def _check_regex_size(name: str, pattern: Any) -> None:
+    if isinstance(pattern, str) and len(pattern) > MAX_REGEX_CHARS:
+        raise ValueError(f"{name} has {len(pattern)} characters, and the limit is {MAX_REGEX_CHARS}")
+
+
 def regex_terminal(pattern: str) -> str:
+    _check_regex_size("a regex", pattern)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
         raise ValueError("the regex ends with a lone backslash")
     return f"/{regex_to_lark(pattern, use_ascii='d')}/"
@@ -46,7 +52,11 @@ def json_expression(schema: dict[str, Any], params: StructuredOutputsParams) -> 
         options["whitespace_pattern"] = params.whitespace_pattern or options.get(
             "whitespace_pattern", WHITESPACE
         )
+    _check_regex_size("whitespace_pattern", options.get("whitespace_pattern"))
     for part in _parts(schema):
+        _check_regex_size("a pattern", part.get("pattern"))
+        if isinstance(keys := part.get("patternProperties"), dict):
+            _check_regex_size("a key of patternProperties", max(keys, key=len, default=""))
         if params.disable_additional_properties and ("properties" in part or "patternProperties" in part):
             part.setdefault("additionalProperties", False)
         least, required = part.get("minProperties"), part.get("required")
@@ -81,6 +91,10 @@ def own_grammar(text: str, added_tokens: Mapping[str, int]) -> str:
 
     if re.search(r"\btemperature\s*=", re.sub(_COMMENT_OR_LITERAL, "", lark)):
         raise ValueError("a rule cannot have a temperature of its own")
+
+    for literal in re.findall(_COMMENT_OR_LITERAL, lark):
+        if re.match("/[^/]", literal):
+            _check_regex_size("a regex", literal[1:-1])
 
     def by_id(found: re.Match[str]) -> str:
         return f"<[{added_tokens[found[0]]}]>" if found[0] in added_tokens else found[0]

@@ -323,6 +323,19 @@ def test_the_longest_broken_grammar_is_read_in_one_pass(bench, start, piece):
         bench.guide(grammar=start + piece * (structured.MAX_GRAMMAR_CHARS // 2 - 5) + "x")
 
 
+def test_a_regex_has_its_limit_wherever_it_stands(bench):
+    long = "a" * (structured.MAX_REGEX_CHARS + 1)
+    for constraint in (
+        {"json": {"items": {"pattern": long}}},
+        {"json": {"patternProperties": {long: {}}}},
+        {"json": {"x-guidance": {"whitespace_pattern": long}}},
+        {"structural_tag": {"format": {"type": "regex", "pattern": long}}},
+        {"grammar": f"start: /{long}/"},
+    ):
+        with pytest.raises(ValueError, match=f"has {len(long)} characters"):
+            bench.guide(**constraint)
+
+
 def test_every_spelling_of_a_schema_is_one_value_that_later_edits_leave_alone():
     schema = Pet.model_json_schema()
     made = [
