@@ -20,9 +20,7 @@ def chat_of(body: TemplateOptions, tokenizer: Tokenizer, options: ServerOptions)
     variables = dict(options.default_chat_template_kwargs or {})
     if body.reasoning_effort is not None:
         variables["reasoning_effort"] = body.reasoning_effort
-        if "enable_thinking" in tokenizer.chat_template(
-            body.chat_template, tools
-        ):  # as Qwen3's, with no levels
+        if "enable_thinking" in tokenizer.chat_template(body.chat_template, tools):  # Qwen3's has no levels
             variables["enable_thinking"] = body.reasoning_effort != "none"
     variables |= body.chat_template_kwargs or {}
     if "chat_template" in variables:

@@ -1,5 +1,6 @@
 """Anthropic's Messages API, translated to a chat and back."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -75,7 +76,15 @@ class MessagesTool(BaseModel):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     strict: bool | None = None
+
+    def for_chat(self) -> Fields:
+        description = self.description
+        if self.input_examples:
+            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            description = f"{description or ''}\nExamples of input: {examples}"
+        return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class MessagesToolChoice(BaseModel):
@@ -89,7 +98,8 @@ class MessagesToolChoice(BaseModel):
 
 
 class Thinking(BaseModel):
-    type: str
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
 
 
 class OutputFormat(BaseModel):
@@ -119,17 +129,26 @@ class MessagesBody(TranslatedBody):
         system = [text for block in self.system or [] if (text := _BILLING_HEADER.sub("", block.text))]
         messages: list[Fields] = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.messages()]
-        prefilled, format = (
-            messages[-1]["role"] == "assistant",
-            self.output_config.format or self.output_format,
-        )
+        # A template that continues a text cuts off all that follows it, which would be the calls.
+        prefilled = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
+        format = self.output_config.format or self.output_format
+        if self.output_config.format and self.output_format:
+            raise ValueError(
+                "output_format and output_config.format both constrain the answer. Give only one."
+            )
+        budget = self.thinking and self.thinking.budget_tokens
+        if self.max_tokens and budget is not None and budget < self.max_tokens - 1:
+            raise ValueError(
+                "thinking.budget_tokens cannot be enforced, since only max_tokens ends thoughts. "
+                'Raise it to max_tokens - 1, or give thinking as {"type": "adaptive"}.'
+            )
         thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
         return {
             "messages": messages,
             "add_generation_prompt": not prefilled,
             "continue_final_message": prefilled,
             "stop": self.stop_sequences,
-            "tools": [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools],
+            "tools": [tool.for_chat() for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self.output_config.effort,
@@ -177,9 +196,7 @@ class MessagesReply(BlockReply):
     def _stop(self, sample: CompletionOutput) -> Fields:
         if sample.finish_reason == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        if (
-            sample.finish_reason != "stop"
-        ):  # this API has no reason for it, and any other would pass for success
+        if sample.finish_reason != "stop":  # this API has no name for it, and others would pass for success
             raise ApiError(500, FAILED)
         if isinstance(sample.stop_reason, str) and not self._parser.calls:
             return {"stop_reason": "stop_sequence", "stop_sequence": sample.stop_reason}

@@ -262,6 +262,30 @@ def test_a_last_turn_of_the_assistants_is_continued(agents):
     assert agents.post(f"{MESSAGES}/count_tokens", messages=turns) == {"input_tokens": count}
 
 
+def test_messages_drop_no_last_call_and_no_example(agents):
+    def count(**body):
+        return agents.post(f"{MESSAGES}/count_tokens", **body)["input_tokens"]
+
+    use = {"type": "tool_use", "id": "a", "name": "count", "input": {"to": 2}}
+    called = {
+        "role": "assistant",
+        "content": "So.",
+        "tool_calls": [{"function": {"name": "count", "arguments": {"to": 2}}}],
+    }
+    turns = [*HELLO, {"role": "assistant", "content": [text("So."), use]}]
+    assert count(messages=turns) == agents.post("/tokenize", messages=[*HELLO, called])["count"]
+    with_examples = ANTHROPIC_COUNT | {"input_examples": [{"to": 2}]}
+    described = ANTHROPIC_COUNT | {"description": '\nExamples of input: [{"to": 2}]'}
+    assert count(messages=HELLO, tools=[with_examples]) == count(messages=HELLO, tools=[described])
+
+
+def test_a_budget_for_thoughts_passes_only_if_max_tokens_keeps_it(claude):
+    asked = {"model": "tiny", "messages": HELLO, "thinking": {"type": "enabled", "budget_tokens": 4}}
+    assert claude.messages.create(**asked, max_tokens=5).content[0].type == "thinking"
+    with pytest.raises(anthropic.BadRequestError, match="thinking.budget_tokens"):
+        claude.messages.create(**asked, max_tokens=6)
+
+
 def test_equal_prompts_in_one_request_get_different_derived_seeds(agents):
     first, again = (agents.post(prompt=["a", "a"], max_tokens=4) for _ in range(2))
     assert len(set(first["seed"])) == 2 and first["choices"] == again["choices"]
@@ -403,6 +427,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (MESSAGES, "messages", IMAGE, "image"),
         (MESSAGES, "stop_sequences", ["a"] * 65, "--max-stop-strings"),
         (MESSAGES, "tools", [{"type": "web_search_20250305", "name": "web_search"}], "custom"),
+        (MESSAGES, "thinking", {"type": "disable"}, "disabled"),
         (MESSAGES, "n", 2, "does not support"),
     ],
     ids=lambda value: str(value)[:20],
