@@ -17,9 +17,7 @@ from jaxinfer.serve.orders import Order
 from jaxinfer.serve.protocol import TranslatedBody, function_call, function_tool, text_as_parts
 from jaxinfer.serve.replies import Fields
 from jaxinfer.serve.wire import named_event, to_json
-
-# A custom tool takes free text, and a model sees it as a function of that.
-_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+from jaxinfer.text.replies.tools import Tools, read_tools
 
 
 class TextPart(BaseModel):
@@ -73,6 +71,12 @@ _AS_ITEMS = BeforeValidator(
 )
 
 
+class InputFormat(BaseModel):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str | None = None
+
+
 class ResponsesTool(BaseModel):
     model_config = ConfigDict(extra="allow")  # a reply repeats it
 
@@ -81,15 +85,21 @@ class ResponsesTool(BaseModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    format: dict[str, Any] | None = None  # of a custom tool's text
+    format: InputFormat | None = None  # of a custom tool's text
     tools: list["ResponsesTool"] = Field([], fail_fast=True)  # of a namespace
 
     def for_chat(self, name: str) -> Fields:
         if self.type == "function":
             return function_tool(name, self.description, self.parameters, self.strict)
-        grammar = (self.format or {}).get("definition")
-        description = (self.description or "") + (f"\nThe input's grammar:\n{grammar}" if grammar else "")
-        return function_tool(name, description, _TEXT_INPUT, None)
+        # A custom tool takes free text, and a model sees it as a function of that.
+        lark, regex = self.grammar("lark"), self.grammar("regex")
+        description = (self.description or "") + (f"\nThe input's grammar:\n{lark}" if lark else "")
+        text = {"type": "string"} | ({"pattern": f"^(?:{regex})$"} if regex else {})
+        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+        return function_tool(name, description, schema | {"additionalProperties": False}, bool(regex))
+
+    def grammar(self, syntax: str) -> str | None:
+        return self.format.definition if self.format and self.format.syntax == syntax else None
 
 
 class ReasoningOptions(BaseModel):
@@ -149,16 +159,29 @@ class ResponsesBody(TranslatedBody):
             )
         if "message.output_text.logprobs" in self.include:
             raise ValueError("include asks for logprobs, which this route lacks. Use /v1/chat/completions.")
-        format = self.text.format
+        if not (messages := self._messages()):
+            raise ValueError("input has nothing to show a model. Give a message.")
+        tools = [tool.for_chat(name) for name, (_, tool) in self.functions.items()]
+        choice, format = _choice(self.tool_choice), self.text.format
+        self._check_enforceable(read_tools(tools, choice, self.parallel_tool_calls))
         return {
-            "messages": self._messages(),
+            "messages": messages,
             "max_tokens": self.max_output_tokens,
-            "tools": [tool.for_chat(name) for name, (_, tool) in self.functions.items()],
-            "tool_choice": _choice(self.tool_choice),
+            "tools": tools,
+            "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning.effort,
             "response_format": format and {"type": format.get("type"), "json_schema": format},
         }
+
+    def _check_enforceable(self, tools: Tools | None) -> None:
+        """A required call is always valid, and Lark cannot reach into the JSON string that holds an input."""
+        for function in tools.functions if tools and tools.required else ():
+            if self.functions[function.name][1].grammar("lark"):
+                raise ValueError(
+                    f"tool_choice forces a call, and the Lark grammar of {function.name[:64]!r} cannot be "
+                    'enforced. Give its format as a regex, or set tool_choice to "auto".'
+                )
 
     def _messages(self) -> list[Fields]:
         """The thoughts, text and calls of one turn become one message."""

@@ -1,6 +1,7 @@
 """Tools, thoughts and structured output over the three chat routes, with the official clients."""
 
 import json
+import re
 import threading
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -169,6 +170,23 @@ def test_responses_take_custom_tools_and_namespaces(agents, say):
     again = agents.post(RESPONSES, input=[*HELLO, custom, function], max_output_tokens=1)
     history = [*HELLO, {"role": "assistant", "tool_calls": [{"function": call} for call in calls]}]
     assert again["seed"] == agents.post(CHAT, messages=history, max_tokens=1)["seed"]
+
+
+def test_a_custom_tools_grammar_is_enforced_or_its_forced_call_is_refused(agents, client):
+    def dial(syntax, definition, choice="required"):
+        format = {"type": "grammar", "syntax": syntax, "definition": definition}
+        return {"tools": [{"type": "custom", "name": "dial", "format": format}], "tool_choice": choice}
+
+    assert "pattern" in agents.refusal(RESPONSES, input="a", **dial("regex", "(?=a)", "auto"))["message"]
+    for regex in (r'\d{3}"|\d{2}"', r'^\d{3}"$'):
+        item = client.responses.create(
+            model="tiny", input="a", reasoning={"effort": "none"}, **dial("regex", regex)
+        ).output[0]
+        assert item.type == "custom_tool_call" and re.fullmatch(regex, item.input)
+    assert (
+        "Lark grammar of 'dial'"
+        in agents.refusal(RESPONSES, input="a", **dial("lark", "start: /a/"))["message"]
+    )
 
 
 def test_messages(agents, claude, say):
@@ -419,6 +437,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (COMPLETIONS, "reasoning_effort", "low", "does not support"),
         (RESPONSES, "previous_response_id", "resp_1", "nothing is stored"),
         (RESPONSES, "input", [{"id": "msg_1"}], "item_reference"),
+        (RESPONSES, "input", [{"type": "reasoning", "summary": []}], "nothing to show"),
         (RESPONSES, "input", IMAGE, "input_text"),
         (RESPONSES, "input", "a" * 1280, "too long"),
         (RESPONSES, "max_output_tokens", 1281, "max_model_len"),
