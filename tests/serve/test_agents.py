@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 
 import pytest
@@ -340,6 +340,19 @@ def test_calls_can_be_sent_back_offline(agent_llm):
     (output,) = agent_llm.chat([*HELLO, {"role": "assistant", "tool_calls": [call]}], use_tqdm=False)
     assert json.dumps(json.loads(call.function.arguments)) in output.prompt
     assert output.outputs[0].tool_calls is None
+
+
+@pytest.mark.parametrize(
+    "odd", [{"type": "code_interpreter"}, {"name": "f", "parameters": [{"name": "x"}]}, None]
+)
+def test_offline_tools_in_any_form_only_reach_the_template(agent_llm, odd):
+    tools, params = [COUNT, odd or PAINT], SamplingParams(seed=1, max_tokens=8)
+    with pytest.warns(UserWarning, match=r"neither parsed.*tools\[1\]") if odd else nullcontext():
+        (output,) = agent_llm.chat(HELLO, params, False, tools=tools)
+    prompt = "".join(json.dumps(each) + "\n" for each in tools) + "user: Hello<|end|>assistant: "
+    (plain,) = agent_llm.generate(output.prompt_token_ids, params, use_tqdm=False)
+    assert (output.prompt, output.fingerprint) == (prompt, agent_llm.fingerprint)
+    assert output.outputs[0].token_ids == plain.outputs[0].token_ids
 
 
 def test_beside_tools_the_model_is_told_what_its_answer_must_be(agent_llm):

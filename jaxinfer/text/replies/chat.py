@@ -37,7 +37,7 @@ class Chat:
     parallel_tool_calls: bool
     tool_call_parser: str | None
     reasoning_parser: str | None
-    needs_format: bool = False  # if not, tools in an unknown format get a warning
+    needs_format: bool = False  # if not, tools whose calls cannot be parsed get a warning
 
     def __post_init__(self) -> None:
         as_bool("parallel_tool_calls", self.parallel_tool_calls)
@@ -76,14 +76,16 @@ class Chat:
             find_format(self.tokenizer, self.chat_template, self.tool_call_parser) if self.tools else None
         )
         by_default = self.tool_choice in (None, "auto") and self.parallel_tool_calls
-        if self.tools and by_default and not (format or self.needs_format):
-            warnings.warn(f"Calls are neither parsed nor held to strict schemas. {_NO_FORMAT}", stacklevel=2)
-            return None, None
-        if not (tools := read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)):
-            return None, None
-        if not format:
-            raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
-        return tools, format
+        try:
+            tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+            if tools and not format:
+                raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
+        except ValueError as error:
+            if self.needs_format or not by_default:
+                raise
+            warnings.warn(f"Calls are neither parsed nor held to strict schemas: {error}", stacklevel=2)
+            tools = None
+        return tools, format if tools else None
 
 
 def _asking_for(answer: StructuredOutputsParams, conversation: Conversation) -> Conversation:
