@@ -101,6 +101,7 @@ class Desk:
     def count_tokens(self, kind: type[TranslatedBody], raw: bytes) -> int:
         source = kind.parse(raw, self._most_in_chat)
         with self._checking(source):
+            source.max_tokens = 1  # nothing is generated, so no limit on an output is refused
             body = source.to_chat()
             chat, prompt = self._render(body.messages, body, constraint_of(body)[1])
             return len(chat.tokenizer.encode(prompt, body.add_special_tokens))

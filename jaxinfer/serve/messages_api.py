@@ -137,7 +137,7 @@ class MessagesBody(TranslatedBody):
                 "output_format and output_config.format both constrain the answer. Give only one."
             )
         budget = self.thinking and self.thinking.budget_tokens
-        if self.max_tokens and budget is not None and budget < self.max_tokens - 1:
+        if budget is not None and (self.max_tokens is None or budget < self.max_tokens - 1):
             raise ValueError(
                 "thinking.budget_tokens cannot be enforced, since only max_tokens ends thoughts. "
                 'Raise it to max_tokens - 1, or give thinking as {"type": "adaptive"}.'

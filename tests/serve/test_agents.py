@@ -297,11 +297,13 @@ def test_messages_drop_no_last_call_and_no_example(agents):
     assert count(messages=HELLO, tools=[with_examples]) == count(messages=HELLO, tools=[described])
 
 
-def test_a_budget_for_thoughts_passes_only_if_max_tokens_keeps_it(claude):
+def test_a_budget_for_thoughts_passes_only_if_max_tokens_keeps_it(agents, claude):
     asked = {"model": "tiny", "messages": HELLO, "thinking": {"type": "enabled", "budget_tokens": 4}}
     assert claude.messages.create(**asked, max_tokens=5).content[0].type == "thinking"
-    with pytest.raises(anthropic.BadRequestError, match="thinking.budget_tokens"):
+    with pytest.raises(anthropic.BadRequestError, match="budget_tokens"):
         claude.messages.create(**asked, max_tokens=6)
+    assert "budget_tokens" in agents.refusal(MESSAGES, **asked)["message"]
+    assert claude.messages.count_tokens(**asked).input_tokens
 
 
 def test_equal_prompts_in_one_request_get_different_derived_seeds(agents):
