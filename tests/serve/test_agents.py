@@ -357,11 +357,21 @@ def test_offline_tools_in_any_form_only_reach_the_template(agent_llm, odd):
     assert output.outputs[0].token_ids == plain.outputs[0].token_ids
 
 
-def test_beside_tools_the_model_is_told_what_its_answer_must_be(agent_llm):
-    params = SamplingParams(max_tokens=1, structured_outputs={"choice": ["yes", "no"]})
-    with_tools, without = (agent_llm.chat(HELLO, params, False, tools=some)[0] for some in ([COUNT], None))
-    assert "Hello\n\nOnce you need no more tools, answer with one of these: yes, no" in with_tools.prompt
-    assert without.prompt == "user: Hello<|end|>assistant: "
+def test_beside_tools_the_system_message_says_what_the_answer_must_be(agent_llm):
+    def prompt(messages, tools=(COUNT,), **more):
+        params = SamplingParams(max_tokens=1, structured_outputs={"choice": ["yes", "no"], **more})
+        return agent_llm.chat(messages, params, False, tools=list(tools))[0].prompt
+
+    line, hello = (
+        """When you have the tools' results, reply only with one of these: ["yes", "no"]""",
+        "user: Hello<|end|>",
+    )
+    assert f"system: {line}<|end|>{hello}" in prompt(HELLO)
+    assert f"system: Be brief.\n{line}<|end|>{hello}" in prompt(
+        [{"role": "system", "content": "Be brief."}, *HELLO]
+    )
+    assert prompt([*HELLO, {"role": "assistant", "content": "no"}, *HELLO]).startswith(prompt(HELLO))
+    assert "system" not in prompt(HELLO, tools=[]) + prompt(HELLO, start_after="So")
 
 
 @pytest.mark.parametrize("tools", [None, [COUNT]])

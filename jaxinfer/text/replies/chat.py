@@ -89,21 +89,22 @@ class Chat:
 
 
 def _asking_for(answer: StructuredOutputsParams, conversation: Conversation) -> Conversation:
-    """Tells the model what its answer must be, in the last of the user's messages.
+    """Tells the model what its answer must be, in the system message, where templates describe the tools.
 
     Otherwise it means to write prose, which is masked, and may find another call likelier than the answer.
     """
+    if answer.grammar or answer.structural_tag or answer.start_after:  # it governs any calls too
+        return conversation
     if answer.json:
         wanted = f"JSON that fits this schema: {json.dumps(json.loads(answer.json), ensure_ascii=False)}"
     elif answer.json_object:
         wanted = "a JSON object."
     elif answer.choice:
-        wanted = f"one of these: {', '.join(answer.choice)}"
-    elif answer.regex:
-        wanted = f"text that matches this pattern: {answer.regex}"
+        wanted = f"one of these: {json.dumps(answer.choice, ensure_ascii=False)}"
     else:
-        return conversation
+        wanted = f"text that matches this pattern: {answer.regex}"
     messages = read_messages(conversation)
-    for message in [message for message in messages if message["role"] == "user"][-1:]:
-        message["content"].append(f"\nOnce you need no more tools, answer with {wanted}")
+    if messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": []})
+    messages[0]["content"].append(f"When you have the tools' results, reply only with {wanted}")
     return messages
