@@ -136,7 +136,7 @@ class MessagesBody(TranslatedBody):
             raise ValueError(
                 "output_format and output_config.format both constrain the answer. Give only one."
             )
-        budget = self.thinking and self.thinking.budget_tokens
+        budget = self.thinking.budget_tokens if self.thinking else None
         if budget is not None and (self.max_tokens is None or budget < self.max_tokens - 1):
             raise ValueError(
                 "thinking.budget_tokens cannot be enforced, since only max_tokens ends thoughts. "
