@@ -23,6 +23,7 @@ ADVANTAGES = np.array([1.0, -2.0, 0.5, 1.5], np.float32)
 
 def theirs(model, dtype, top_k):
     network, entropies = AutoModelForCausalLM.from_pretrained(model, dtype=dtype), []
+    network.get_input_embeddings().padding_idx = None  # or that token's embedding would get no gradient
     for prompt, continuation, advantage in zip(PROMPTS, CONTINUATIONS, ADVANTAGES, strict=True):
         logits = network(torch.tensor([prompt + continuation])).logits[0, len(prompt) - 1 : -1].float()
         if top_k:
