@@ -1,5 +1,6 @@
 """What a config.json says about a model's arithmetic, in one form for all families and versions."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,6 +16,7 @@ from jaxinfer.models.families import (
 )
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme, SchemeRules
 from jaxinfer.models.rope import RopeConfig
+from jaxinfer.models.state import PagedKV
 from jaxinfer.options.values import refusal
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -111,6 +113,20 @@ class ModelConfig:
             **layer_features(config),
             **multipliers(config),
         )
+
+    def state_of(self, layer: LayerConfig) -> PagedKV:
+        return PagedKV(self.num_kv_heads, self.head_dim, layer.window)
+
+    @property
+    def states(self) -> tuple[PagedKV, ...]:
+        """Each layer's."""
+        return tuple(map(self.state_of, self.layers))
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """Those that divide every layer's KV heads."""
+        common = math.gcd(*(state.heads for state in self.states))
+        return [size for size in range(1, common + 1) if common % size == 0]
 
     def quantized(self, kind: str) -> "ModelConfig":
         """With per-channel weights and dynamic activations in every linear layer but the head."""

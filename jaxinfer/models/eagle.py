@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxinfer.models.attention import Attention, StepContext
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.models.layers import Build, Linear, RMSNorm, Vocabulary
-from jaxinfer.models.llama import MLP, Attention, StepContext
+from jaxinfer.models.mlp import MLP
 
 
 def _norm(config: EagleConfig, build: Build, wanted: bool = True, width: int | None = None) -> RMSNorm | None:

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder_layer import DecoderLayer
 from jaxinfer.models.layers import Build, RMSNorm, Split, Vocabulary
-from jaxinfer.models.llama import DecoderLayer
 
 M = TypeVar("M", bound=nnx.Module)
 

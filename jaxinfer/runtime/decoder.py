@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.checkpoint.quantize import with_shared_input_scales
+from jaxinfer.models.attention import attention_heads
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
-from jaxinfer.models.llama import attention_heads
 from jaxinfer.models.rope import rope_table
 from jaxinfer.runtime.compile.programs import Key, Programs, RunProgram
 from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
@@ -68,9 +68,11 @@ def allocate_memory(
     programs: Programs, config: ModelConfig, build: Build, layout: Layout, rows: int
 ) -> Memory:
     """All empty, with states for this many rows."""
-    limits, bits, heads = layout.limits, bits_dtype(build), attention_heads(config, build.shards)
-    cache = build.backend.cache_type(limits.pages // limits.ranks, limits.page_size, heads, build.dtype)
-    caches = [programs.zeros(cache.shape, cache.dtype, cache_spec(build)) for _ in config.layers]
+    limits, bits, caches = layout.limits, bits_dtype(build), []
+    for state in config.states:
+        heads = attention_heads(config, state, build.shards)
+        cache = build.backend.cache_type(limits.pages // limits.ranks, limits.page_size, heads, build.dtype)
+        caches.append(programs.zeros(cache.shape, cache.dtype, cache_spec(build)))
     states = States(
         programs.zeros((rows, config.hidden_size), bits), *(programs.zeros((rows,)) for _ in range(2))
     )

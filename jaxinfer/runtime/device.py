@@ -43,10 +43,10 @@ def open_device(options: EngineOptions) -> jax.Device:
 
 def open_mesh(options: EngineOptions, config: ModelConfig) -> Mesh:
     tensor, context = options.tensor_parallel_size, options.decode_context_parallel_size
-    sizes = [size for size in range(1, config.num_kv_heads + 1) if config.num_kv_heads % size == 0]
+    sizes = config.tensor_parallel_sizes
     if tensor not in sizes:
         raise ValueError(
-            f"tensor_parallel_size={tensor} does not divide the model's {config.num_kv_heads} KV heads. "
+            f"tensor_parallel_size={tensor} does not divide the model's {sizes[-1]} KV heads. "
             f"Use {_either(sizes)}. For more devices, add a decode_context_parallel_size of any size."
         )
     default, count = open_device(options), tensor * context

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer.models.attention import StepContext, attention_heads
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build
-from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import ModelParts
 from jaxinfer.runtime.layout import Bucket
 from jaxinfer.runtime.step_rows import StepRows, Targets, slots_of
@@ -64,9 +64,9 @@ class Forward:
         angles = rope[step.position].view(build.dtype)
         slots = build.context.own_slots(slots_of(pages, step.seat, step.position, step.real, self._page_size))
         plans = {}
-        for window in dict.fromkeys(layer.window for layer in self._config.layers):
-            heads = attention_heads(self._config, build.shards, window)
-            plans[window or 0] = build.context.plan(spans, rows, heads, decode_only, shared.get(window or 0))
+        for state in dict.fromkeys(self._config.states):
+            heads, window = attention_heads(self._config, state, build.shards), state.window or 0
+            plans[window] = build.context.plan(spans, rows, heads, decode_only, shared.get(window))
         context = StepContext(step.live, angles, slots, plans)
         fed = tokens[step.seat, step.position]
         hidden = self.parts.embedding.bind(embedding).embed(fed)

@@ -97,7 +97,7 @@ def weight_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> i
 def token_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> int:
     """Of one position's KV."""
     decoder = config.decoder if isinstance(config, EagleConfig) else config
-    return 2 * decoder.num_layers * decoder.num_kv_heads * decoder.head_dim * dtype.itemsize if decoder else 0
+    return sum(state.values_per_token for state in decoder.states) * dtype.itemsize if decoder else 0
 
 
 def plan_layout(
@@ -149,7 +149,8 @@ def plan_layout(
     if isinstance(drafter, EagleConfig):
         page_bytes += ranks * drafter.decoder.hidden_size * dtype.itemsize
     if ranks > 1:  # a prompt's later chunks gather one layer of its KV
-        working_bytes += (length + ranks * SEGMENT) * token_bytes(config, dtype) // config.num_layers
+        widest = max(state.values_per_token for state in config.states)
+        working_bytes += (length + ranks * SEGMENT) * widest * dtype.itemsize
     room = (memory - weights - working_bytes) // page_bytes
     more_memory = "Free some memory" if on_cpu else "Raise gpu_memory_utilization"
     if room < 1:

@@ -1,5 +1,6 @@
 """Decides, step by step, which one-token rows read a common prefix together. It changes no bit."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.scheduler import Step
 from jaxinfer.engine.stats import Stats
-from jaxinfer.models.llama import attention_heads
+from jaxinfer.models.attention import attention_heads
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder
 from jaxinfer.runtime.forward import SharedPlans
@@ -35,10 +36,9 @@ class SharedPrefixes:
     def __init__(self, programs: Programs, model: Decoder, layout: Layout, stats: Stats) -> None:
         self._programs, self._layout, self._stats = programs, layout, stats
         self._backend = model.build.backend
-        windows = {layer.window for layer in model.config.layers}
         self._heads = [
-            attention_heads(model.config, model.build.shards, window)
-            for window in sorted(windows, key=lambda window: -(window or layout.table_length))
+            attention_heads(model.config, state, model.build.shards)
+            for state in sorted(set(model.config.states), key=lambda s: -(s.window or math.inf))
         ]
         self._plan = _Plan([], 0, 0)
         self._empty: dict[int, SharedPlans] = {}

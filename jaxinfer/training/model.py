@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxinfer.models.attention import StepContext
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build
-from jaxinfer.models.llama import StepContext
 from jaxinfer.models.parts import ModelParts
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.training import distribution

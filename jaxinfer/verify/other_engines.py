@@ -76,6 +76,6 @@ def with_other_sizes(
     name = "another block_size, pool, max_model_len and max_num_seqs, no overlap"
     yield Row(name, subject.layout != layout, evidence), subject.run(traffic, overlap=False)
 
-    kv_heads = subject.config.num_kv_heads
+    kv_heads = subject.config.tensor_parallel_sizes[-1]
     del subject
     yield from check_parallelism(model, small, kv_heads, traffic)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.engine.scheduler import Step
+from jaxinfer.models.attention import StepContext, attention_heads
 from jaxinfer.models.eagle import EagleHead
 from jaxinfer.models.eagle_config import EagleConfig
-from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import Part
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bits_dtype, cache_spec, signature
@@ -164,7 +164,7 @@ class Eagle(Drafter):
         head, embedded, context = self._inputs(weights, seats, step, step.position)
         # Position 0 has no state to pair with, and imported pages have no KV of ours.
         spans = step.spans._replace(blind=seats.computed[step.seat, 1] + 1)
-        heads = attention_heads(decoder, window=window)
+        heads = attention_heads(decoder, decoder.states[0])
         plan = self._build.context.plan(spans, rows, heads, decode_only=True)
         stored = page_states[self._page_before(seats, step.seat, step.position)]
         states = jnp.where((step.ahead == 0)[:, None], stored, carried[:rows]).view(self._build.dtype)

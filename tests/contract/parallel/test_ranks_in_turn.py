@@ -9,8 +9,8 @@ import pytest
 from jax.custom_batching import sequential_vmap
 
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder_layer import DecoderLayer, StepContext, attention_heads
 from jaxinfer.models.layers import TENSOR_AXIS, Build
-from jaxinfer.models.llama import DecoderLayer, StepContext, attention_heads
 from jaxinfer.models.parts import Part
 from pallas_kernels.backend import SEGMENT, SharedRange
 from pallas_kernels.context import CONTEXT_AXIS, SplitContext, WholeContext
