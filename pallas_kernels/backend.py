@@ -53,17 +53,19 @@ class Projection(NamedTuple):
 class HeadNorm(NamedTuple):
     """RMSNorm over each head."""
 
-    weight: jax.Array
+    weight: jax.Array | None  # without one, the gain is 1
     eps: float
+    offset: float = 0.0  # is added to the weight, in float32
 
 
 class Projected(NamedTuple):
-    """A step's queries, keys and values, and what is still to be applied to the first two."""
+    """A step's queries, keys and values, and what is still to be applied to them."""
 
     qkv: jax.Array  # [rows, all their heads, dim]
-    rope: jax.Array  # each row's cosines, then its sines
+    rope: jax.Array  # each row's cosines, then its sines. If a head is wider, the rest of it does not turn.
     q_norm: HeadNorm | None = None
     k_norm: HeadNorm | None = None
+    v_norm: HeadNorm | None = None
 
 
 class State(NamedTuple):
@@ -130,13 +132,38 @@ class Backend(Protocol):
         """`onto` plus what `linear` gives. From `SKIP_PADDING_FROM` rows up, `live=0` adds nothing."""
 
     def swiglu(
-        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
-    ) -> jax.Array: ...
+        self,
+        x: Rows,
+        gate: Projection,
+        up: Projection,
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        activation: str = "silu",
+    ) -> jax.Array:
+        """`activation(gate(x)) * up(x)`. The other activation is "gelu", in its tanh form."""
 
     def rms_norm(
-        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+        offset: float = 0.0,
     ) -> Any:
-        """Rounded, and then perhaps quantised."""
+        """Rounded, and then perhaps quantised. The gain is `weight + offset`, in float32."""
+
+    def add_norm(
+        self,
+        onto: jax.Array,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        offset: float = 0.0,
+        scale: jax.Array | None = None,
+    ) -> jax.Array:
+        """`(onto + rms_norm(x)) * scale`, rounded at each step. `live=0` acts as in `add_linear`."""
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         """One layer's KV cache, which must start as zeros."""

@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import reference
-from pallas_kernels.backend import Backend, HeadNorm, Heads, Projected, Projection
+from pallas_kernels.backend import Backend, Heads, Projected, Projection
 from pallas_kernels.kv_cache import rotate
 from pallas_kernels.page_tree import Attended, PageTree
 
@@ -67,15 +67,39 @@ class Differentiable:
         return onto + self.linear(x, [projection], live, onto.dtype, multiplier)
 
     def swiglu(
-        self, x: jax.Array, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: jax.Array,
+        gate: Projection,
+        up: Projection,
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        activation: str = "silu",
     ) -> jax.Array:
         gates, ups = (self.linear(x, [projection], live, jnp.float32) for projection in (gate, up))
-        return (jax.nn.silu(gates) * ups).astype(out_dtype)
+        return (reference.ACTIVATIONS[activation](gates) * ups).astype(out_dtype)
 
     def rms_norm(
-        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: None = None
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: None = None,
+        offset: float = 0.0,
     ) -> jax.Array:
-        return reference.rms_norm(x, weight, eps)
+        return reference.rms_norm(x, weight, eps, offset)
+
+    def add_norm(
+        self,
+        onto: jax.Array,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        offset: float = 0.0,
+        scale: jax.Array | None = None,
+    ) -> jax.Array:
+        return reference.add_norm(onto, x, weight, eps, offset, scale)
 
 
 @dataclass(frozen=True)
@@ -94,7 +118,7 @@ class TreeContext:
         @jax.custom_vjp
         def attention(turned: Any, stored: Any, tree: PageTree) -> jax.Array:
             qkv, rope, gains = stored
-            own = [norm and HeadNorm(gain, norm.eps) for norm, gain in zip(norms, gains, strict=True)]
+            own = [norm and norm._replace(weight=gain) for norm, gain in zip(norms, gains, strict=True)]
             return self._attention(Projected(qkv, rope, *own), tree, heads)
 
         def forward(turned: Any, stored: Any, tree: PageTree) -> tuple[jax.Array, Any]:
@@ -106,12 +130,10 @@ class TreeContext:
             return kernels.attention_gradients(Attended(q, k, v, out, d_out), tree, heads), None, None
 
         attention.defvjp(forward, backward)
-        *q_and_k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
-        q, k = (
-            rotate(reference.rms_norm(x, *norm) if norm else x, rope)
-            for x, norm in zip(q_and_k, norms, strict=True)
-        )
-        return attention((q, k, v), (qkv, rope, [norm and norm.weight for norm in norms]), tree), None
+        parts = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+        q, k, v = (reference.rms_norm(x, *norm) if norm else x for x, norm in zip(parts, norms, strict=True))
+        turned = rotate(q, rope), rotate(k, rope), v
+        return attention(turned, (qkv, rope, [norm and norm.weight for norm in norms]), tree), None
 
     def _attention(self, projected: Projected, tree: PageTree, heads: Heads) -> jax.Array:
         """As a prefill step does it, through a cache in which each row has the slot of its own number."""

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.backend import HeadNorm, Heads, Projected
+from pallas_kernels.norms import gain
 from pallas_kernels.quantize import unfused
 
 
@@ -13,15 +14,16 @@ def _normed(x: jax.Array, norm: HeadNorm) -> jax.Array:
     squares = jnp.pad(unfused(wide * wide), [(0, 0), (0, 0), (0, (1 << (dim - 1).bit_length()) - dim)])
     while squares.shape[-1] > 1:
         squares = jnp.add(*jnp.split(squares, 2, axis=-1))
-    scale = jnp.sqrt(dim / (squares + dim * norm.eps))
-    return (wide * scale * norm.weight.astype(jnp.float32)).astype(x.dtype)
+    scaled = wide * jnp.sqrt(dim / (squares + dim * norm.eps))
+    return (scaled if norm.weight is None else scaled * gain(norm.weight, norm.offset)).astype(x.dtype)
 
 
 def rotate(x: jax.Array, rope: jax.Array, norm: HeadNorm | None = None) -> jax.Array:
     """Turn `x[rows, heads, dim]`. Products of bfloat16 are exact in float32, so an FMA changes nothing."""
     cos, sin = jnp.split(rope.astype(jnp.float32)[:, None], 2, axis=-1)
-    a, b = jnp.split((_normed(x, norm) if norm else x).astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    wide, width = (_normed(x, norm) if norm else x).astype(jnp.float32), rope.shape[1]
+    a, b, rest = jnp.split(wide, [width // 2, width], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
 
 
 def store(k: jax.Array, v: jax.Array, slots: jax.Array, cache: jax.Array) -> jax.Array:
@@ -40,6 +42,7 @@ def store(k: jax.Array, v: jax.Array, slots: jax.Array, cache: jax.Array) -> jax
 def rotate_and_store(
     projected: Projected, slots: jax.Array, cache: jax.Array, heads: Heads
 ) -> tuple[jax.Array, jax.Array]:
-    qkv, rope, q_norm, k_norm = projected
+    qkv, rope, q_norm, k_norm, v_norm = projected
     q, k, v = jnp.split(qkv, [heads.query, heads.query + heads.kv], axis=1)
+    v = _normed(v, v_norm) if v_norm else v
     return rotate(q, rope, q_norm), store(rotate(k, rope, k_norm), v, slots, cache)

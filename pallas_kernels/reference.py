@@ -3,7 +3,7 @@
 These make no promise about their bits. Everything is computed in float32 and rounded once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projection
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 
 
 def quantize(x: jax.Array, quantizer: Quantizer) -> Quantized:
@@ -46,17 +48,32 @@ def linear(
     )
 
 
-def swiglu(x: Rows, gate: Projection, up: Projection, out_dtype: DTypeLike) -> jax.Array:
-    return (jax.nn.silu(linear(x, [gate], jnp.float32)) * linear(x, [up], jnp.float32)).astype(out_dtype)
+def swiglu(
+    x: Rows, gate: Projection, up: Projection, out_dtype: DTypeLike, activation: str = "silu"
+) -> jax.Array:
+    gates, ups = (linear(x, [projection], jnp.float32) for projection in (gate, up))
+    return (ACTIVATIONS[activation](gates) * ups).astype(out_dtype)
 
 
 def add_linear(onto: jax.Array, x: Rows, projection: Projection, multiplier: float = 1.0) -> jax.Array:
     return onto + linear(x, [projection], onto.dtype, multiplier)
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * weight).astype(x.dtype)
+def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float, offset: float = 0.0) -> jax.Array:
+    wide, gain = x.astype(jnp.float32), 1 if weight is None else weight.astype(jnp.float32) + offset
+    return (wide * jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + eps) * gain).astype(x.dtype)
+
+
+def add_norm(
+    onto: jax.Array,
+    x: jax.Array,
+    weight: jax.Array,
+    eps: float,
+    offset: float = 0.0,
+    scale: jax.Array | None = None,
+) -> jax.Array:
+    total = onto + rms_norm(x, weight, eps, offset)
+    return total if scale is None else total * scale
 
 
 def attention(qkv: jax.Array, rope: jax.Array, heads: Heads) -> jax.Array:
@@ -67,8 +84,8 @@ def attention(qkv: jax.Array, rope: jax.Array, heads: Heads) -> jax.Array:
     cos, sin = jnp.split(rope.astype(jnp.float32)[:, None], 2, axis=-1)
 
     def rotate(x: jax.Array) -> jax.Array:
-        a, b = jnp.split(x, 2, axis=-1)
-        turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        a, b, rest = jnp.split(x, [rope.shape[1] // 2, rope.shape[1]], axis=-1)
+        turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
         return turned.astype(qkv.dtype).astype(jnp.float32)
 
     k, v = (jnp.repeat(x, heads.group, axis=1) for x in (rotate(k), v))

@@ -1,6 +1,9 @@
 """A model's settings, read at once, and its weights, read on demand."""
 
+import logging
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +11,10 @@ from jaxinfer.checkpoint import converted_format, eagle_format, safetensors_form
 from jaxinfer.checkpoint.sources import Source, open_source, read_json
 from jaxinfer.checkpoint.tensors import LazyTensors, select_tensors
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.multimodal import text_settings
+from jaxinfer.models.overrides import overridden
+
+logger = logging.getLogger("jaxinfer")
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -29,7 +36,10 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | os.PathLike, revision: str | None = None, download_dir: str | None = None
+    model: str | os.PathLike,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Opens a hub name, a Hugging Face folder or a converted folder, and touches no weights."""
     source = open_source(model, revision, download_dir)
@@ -41,11 +51,16 @@ def open_checkpoint(
             f"{source.name} is a drafter's head, not a whole model. Load the model that it was trained for, "
             "and name the head as the model in speculative_config."
         )
+    published, settings = settings, overridden(settings, hf_overrides or {})
     try:
         config = ModelConfig.from_hf(settings)
     except ValueError as error:
-        raise ValueError(f"{CONFIG} of {source.name}: {error}") from None
-    stored_dtype = settings.get("dtype") or settings.get("torch_dtype")
+        raise ValueError(
+            f"{CONFIG} of {source.name}{', with hf_overrides' * bool(hf_overrides)}: {error}"
+        ) from None
+    _warn_of_idle_overrides(published, hf_overrides or {}, config)
+    text = text_settings(settings) if config.family.towers else settings
+    stored_dtype = settings.get("dtype") or settings.get("torch_dtype") or text.get("dtype")
     if not isinstance(stored_dtype, str | None):
         raise ValueError(
             f"{CONFIG} of {source.name}: dtype must be a name like 'bfloat16', not {stored_dtype}"
@@ -55,13 +70,25 @@ def open_checkpoint(
     eos_token_ids = [
         *_eos_token_ids(generation_config, f"{GENERATION_CONFIG} of {source.name}"),
         *_eos_token_ids(settings, f"{CONFIG} of {source.name}"),
+        *_eos_token_ids(text, f"{CONFIG} of {source.name}"),
     ]
     return Checkpoint(
         source, converted, config, stored_dtype, generation_config, tuple(dict.fromkeys(eos_token_ids))
     )
 
 
-def _eos_token_ids(settings: dict[str, Any], where: str) -> list[int]:
+def _warn_of_idle_overrides(
+    published: Mapping[str, Any], overrides: Mapping[str, Any], config: ModelConfig
+) -> None:
+    """A misspelt key would otherwise pass unseen."""
+    for key in sorted(overrides.keys() - {"eos_token_id", "dtype", "torch_dtype"}):
+        others = {name: value for name, value in overrides.items() if name != key}
+        with suppress(ValueError):  # if the config fails without it, it has an effect
+            if ModelConfig.from_hf(overridden(published, others)) == config:
+                logger.warning(f"{key!r} in hf_overrides changes nothing in this model. Check its spelling.")
+
+
+def _eos_token_ids(settings: Mapping[str, Any], where: str) -> list[int]:
     value = settings.get("eos_token_id")
     if value is None:
         return []

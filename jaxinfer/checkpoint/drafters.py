@@ -21,7 +21,7 @@ class DraftCheckpoint:
     method: str
     num_speculative_tokens: int
     config: EagleConfig | ModelConfig | None  # None for ngram
-    # The weights of `config.tensor_shapes()`, each read on lookup. There are none for ngram or when dummy.
+    # The weights of `tensor_shapes(config)`, each read on lookup. There are none for ngram or when dummy.
     tensors: Callable[[], LazyTensors] = lambda: LazyTensors({})
 
 

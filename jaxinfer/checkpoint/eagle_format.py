@@ -11,9 +11,10 @@ from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, LazyTensors, StoredTensor,
 from jaxinfer.models._settings import count, flag
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import DRAFT_EMBEDDING, FC_BIAS, OFFSETS, EagleConfig
-from jaxinfer.models.families import GRANITES
+from jaxinfer.models.shapes import tensor_shapes
 
 TAPS_KEY = "eagle_aux_hidden_state_layer_ids"
+_LAYER_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3")
 _SWITCHES = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "layers.0.self_attn.rotary_emb.inv_freq")
 _INTEGER_DTYPES = ("int32", "int64", "I32", "I64")
@@ -89,7 +90,7 @@ def proposed_drafts(settings: Mapping[str, Any]) -> Any:
 
 def select_tensors(config: EagleConfig, stored: Mapping[str, StoredTensor], source: str) -> LazyTensors:
     """Exactly the tensors that `config` needs, once all of them have been checked."""
-    needed = config.tensor_shapes()
+    needed = tensor_shapes(config)
     found = {name: stored[name] for name in needed if name in stored}
     faults = {
         "missing": [name for name in needed if name not in stored and name != OFFSETS],
@@ -143,8 +144,8 @@ def _read_decoder(settings: Mapping[str, Any], names: Collection[str] | None) ->
         own["layer_types"] = kinds[:1]
     if _is_llama_layer(settings, names):
         own["model_type"] = "llama"
-    elif layer.get("model_type") in GRANITES:
-        raise ValueError(f"model_type is {layer['model_type']!r}; use an EAGLE head with a Llama layer")
+    elif layer.get("model_type") not in _LAYER_FAMILIES:
+        raise ValueError(f"model_type is {layer.get('model_type')!r}; use an EAGLE head with a Llama layer")
     return ModelConfig.from_hf({**layer, **own})
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxinfer.models.config import LINEAR_GROUPS, ModelConfig, linear_modules
+from jaxinfer.models.config import LINEAR_GROUPS, ModelConfig
 from jaxinfer.models.quantization import STORED_DTYPES
 
 _RANGES = {"int8": (-128.0, 127.0), "fp8": (-448.0, 448.0)}
@@ -46,7 +46,7 @@ def with_shared_input_scales(config: ModelConfig, tensors: Mapping[str, Any]) ->
     shared: dict[str, Any] = {}
     for index, layer in enumerate(config.layers):
         for group in LINEAR_GROUPS:
-            scheme, modules = getattr(layer, group), linear_modules(index, group)
+            scheme, modules = getattr(layer, group), layer.linear_modules(index, group)
             given = [f"{module}.input_scale" in tensors for module in modules]
             if scheme and scheme.static and any(given):
                 if not all(given):

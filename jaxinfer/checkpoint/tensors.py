@@ -1,15 +1,16 @@
 """Checking stored tensors against a config, and reading them one at a time, whatever their format."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxinfer.models.config import EMBEDDING, HEAD, ModelConfig
-from jaxinfer.models.families import STORED_MODULES, stored_module
+from jaxinfer.models.multimodal import text_name
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme
+from jaxinfer.models.shapes import tensor_shapes
 
 FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
 _SCALES = (".weight_scale", ".input_scale")
@@ -28,11 +29,11 @@ class StoredTensor:
             return self
         return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
-    def share(self, index: int, count: int) -> "StoredTensor":
-        """One of `count` equal runs of its rows. A single value, such as a scale, serves them all."""
-        if count == 1 or math.prod(self.shape) == 1:
+    def share(self, index: int, sizes: Sequence[int]) -> "StoredTensor":
+        """One of the runs of its rows, which are in these proportions. A single value serves them all."""
+        if len(sizes) == 1 or math.prod(self.shape) == 1:
             return self
-        start, end = (self.shape[0] * at // count for at in (index, index + 1))
+        start, end = (self.shape[0] * sum(sizes[:at]) // sum(sizes) for at in (index, index + 1))
 
         def read() -> Any:
             whole = self.read()
@@ -63,11 +64,14 @@ class LazyTensors(Mapping[str, np.ndarray]):
 
 
 def under_llama_names(config: ModelConfig, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Renames and splits the modules that the family stores in its own way."""
+    """Renames and splits the modules that the family stores in its own way, and leaves out its towers."""
+    if config.family.towers:
+        stored = _text_model(stored, config.family.towers)
     tensors = dict(stored)
-    for own, held in STORED_MODULES.get(config.model_type, {}).items():
+    for own, held in config.family.stored_modules.items():
+        rows = [tensor_shapes(config)[f"model.layers.0.{module}.weight"][0] for module in held]
         for name in [name for name in stored if f".{own}." in name]:
-            shares = {name.replace(own, new): stored[name].share(i, len(held)) for i, new in enumerate(held)}
+            shares = {name.replace(own, new): stored[name].share(i, rows) for i, new in enumerate(held)}
             if twice := sorted(shares.keys() & stored.keys()):
                 raise ValueError(f"{name} holds {twice[0]}, which is there too; keep one of them")
             del tensors[name]
@@ -75,11 +79,21 @@ def under_llama_names(config: ModelConfig, stored: Mapping[str, StoredTensor]) -
     return tensors
 
 
+def _text_model(stored: Mapping[str, StoredTensor], towers: Sequence[str]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        if (ours := text_name(name, towers)) in tensors:
+            raise ValueError(f"{name} is {ours}, which is there under another name too; keep one of them")
+        if ours is not None:
+            tensors[ours] = tensor
+    return tensors
+
+
 def select_tensors(
     config: ModelConfig, stored: Mapping[str, StoredTensor], source: str, partial: bool = False
 ) -> LazyTensors:
-    """The tensors of `config.tensor_shapes()`, checked and in those shapes. Unless `partial`, all of them."""
-    shapes, schemes, stored = config.tensor_shapes(), config.schemes(), under_llama_names(config, stored)
+    """The tensors of `tensor_shapes(config)`, checked and in those shapes. Unless `partial`, all of them."""
+    shapes, schemes, stored = tensor_shapes(config), config.schemes(), under_llama_names(config, stored)
     names, faults = _match(config, {name: tensor.shape for name, tensor in stored.items()})
     if partial:
         del faults["missing"]
@@ -97,7 +111,7 @@ def select_tensors(
 def _with_origin(config: ModelConfig, fault: str) -> str:
     """A fault starts with a tensor's name, which the user may know by another."""
     module = fault.partition(" ")[0].rpartition(".")[0]
-    origin = stored_module(config.model_type, module)
+    origin = config.family.stored_module(module)
     return fault if origin == module else f"{fault} [from {origin}]"
 
 
@@ -125,7 +139,7 @@ def _match(
     config: ModelConfig, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[str, str], dict[str, list[str]]]:
     """The stored name of each needed tensor that is there, and the faults by kind."""
-    needed = config.tensor_shapes()
+    needed = tensor_shapes(config)
     names = {name: found for name in needed if (found := _stored_name(name, shapes))}
     expected = {found: needed[name] for name, found in names.items()}
     if config.tie_word_embeddings and HEAD in shapes:
@@ -164,7 +178,7 @@ def _dtypes(name: str, schemes: Mapping[str, Scheme]) -> tuple[str, ...]:
 
 def _spare_zero_points(config: ModelConfig, stored: Mapping[str, Any]) -> list[str]:
     """Those that some writers store though the scheme has none."""
-    needed = config.tensor_shapes()
+    needed = tensor_shapes(config)
     names = (module + part for module in config.schemes() for part in _ZERO_POINTS)
     return [found for name in names if name not in needed and (found := _stored_name(name, stored))]
 

@@ -14,6 +14,7 @@ from flax import nnx
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.tensors import FLOAT_DTYPES, StoredTensor, select_tensors, under_llama_names
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.values import refusal
 
 _SOURCES = "a checkpoint or a mapping from names to arrays, or an iterable of (name, array) pairs"
@@ -24,11 +25,11 @@ def is_streamed(source: Any) -> bool:
 
 
 def checked_tensors(
-    source: Any, config: ModelConfig, partial: bool, download_dir: str | None
+    source: Any, config: ModelConfig, partial: bool, options: EngineOptions
 ) -> Mapping[str, Any]:
     """Those of a checkpoint or a mapping."""
     if isinstance(source, str | os.PathLike):
-        return _from_checkpoint(source, config, download_dir)
+        return _from_checkpoint(source, config, options)
     if not isinstance(source, Mapping):
         raise refusal("The source of weights", _SOURCES, source)
     return _from_mapping(source, config, partial, "the mapping given to update_weights")
@@ -79,9 +80,9 @@ def _before_quantizing(config: ModelConfig, source: object) -> ModelConfig:
 
 
 def _from_checkpoint(
-    source: str | os.PathLike, config: ModelConfig, download_dir: str | None
+    source: str | os.PathLike, config: ModelConfig, options: EngineOptions
 ) -> Mapping[str, Any]:
-    checkpoint = open_checkpoint(source, None, download_dir)
+    checkpoint = open_checkpoint(source, None, options.download_dir, options.hf_overrides)
     ours, theirs = asdict(config.unquantized()), asdict(checkpoint.config.unquantized())
     if differing := [name for name, value in theirs.items() if value != ours[name]]:
         raise ValueError(

@@ -22,6 +22,7 @@ from jaxinfer.instance.plan import Plan, make_plan
 from jaxinfer.instance.stream import Stream
 from jaxinfer.instance.worker import Worker
 from jaxinfer.kv_bundle import KVBundle
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.device_memory import refusing_when_full, return_free_memory
 from jaxinfer.runtime.fingerprint import fingerprint_of
@@ -56,7 +57,7 @@ class Instance:
             self.worker, self.runner, self.description.layout.limits, plan.stats, plan.speculation
         )
         self._submitted = 0
-        loaded, total = 0, len(self.description.config.tensor_shapes())
+        loaded, total = 0, len(tensor_shapes(self.description.config))
         with waiting(lambda: f"Loading tensor {min(loaded + 1, total)} of {total}"):
             for _ in self.worker.iterate(self._load(plan)):
                 loaded += 1
@@ -142,7 +143,7 @@ class Instance:
 
     def check_and_swap(self, source: Any, partial: bool) -> None:
         config, options = self.description.config, self.description.options
-        tensors = self.worker.call(checked_tensors, source, config, partial, options.download_dir)
+        tensors = self.worker.call(checked_tensors, source, config, partial, options)
         for _ in self.worker.iterate(self.runner.weights.check(tensors)):
             pass
         swap = self.worker.start(self._swap, [tensors], partial)

@@ -33,8 +33,8 @@ class Plan(NamedTuple):
 
 
 def make_plan(model: str | os.PathLike, options: EngineOptions) -> Plan:
-    checkpoint, stats = open_checkpoint(model, options.revision, options.download_dir), Stats()
-    config = _quantized(checkpoint.config, options.quantization)
+    checkpoint = open_checkpoint(model, options.revision, options.download_dir, options.hf_overrides)
+    config, stats = _quantized(checkpoint.config, options.quantization), Stats()
     defaults = sampling_defaults(checkpoint.generation_config) if options.generation_config == "auto" else {}
     spec, dummy = options.speculative_config, options.load_format == "dummy"
     draft = open_drafter(spec, checkpoint, dummy=dummy, download_dir=options.download_dir) if spec else None

@@ -24,35 +24,71 @@ class StepContext(NamedTuple):
     """What every layer of a step needs to know about its rows."""
 
     live: jax.Array  # rows from here on are padding
-    rope: jax.Array
+    rope: jax.Array  # each row's line of `rope_tables`
     slots: jax.Array  # where each row's K and V go
     plans: dict[int, Any]  # the attention work for each window, where 0 is none
 
 
 def _head_norm(norm: RMSNorm | None) -> HeadNorm | None:
-    return HeadNorm(norm.weight[...], norm.eps) if norm else None
+    return HeadNorm(norm.weight[...], norm.eps, norm.offset) if norm else None
 
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build, input_width: int) -> None:
-        self.build, self.heads = build, attention_heads(config, config.state_of(layer), build.shards)
-        self.width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.q_proj, self.k_proj, self.v_proj = (
-            Linear((width, input_width), build, layer.qkv, config.qkv_bias, multiple=1)
-            for width in (self.width, kv_width, kv_width)
-        )
+        state, eps = config.state_of(layer), config.rms_norm_eps
+        self.build, self.heads = build, attention_heads(config, state, build.shards)
+        self.width, kv_width = config.num_heads * state.dim, state.heads * state.dim
+
+        def projection(width: int) -> Linear:
+            return Linear((width, input_width), build, layer.qkv, config.qkv_bias, multiple=1)
+
+        self.q_proj, self.k_proj = projection(self.width), projection(kv_width)
+        self.v_proj = None if layer.keys_as_values else projection(kv_width)
+        self.norms_span_heads, self.v_norm_eps = config.qk_norm_spans_heads, eps if config.v_norm else None
         self.q_norm, self.k_norm = (
-            RMSNorm(config.head_dim, config.rms_norm_eps, build) if config.qk_norm else None for _ in "qk"
+            RMSNorm(width, eps, build, config.norm_offset) if config.qk_norm else None
+            for width in ((self.width, kv_width) if self.norms_span_heads else (state.dim, state.dim))
         )
         shape = config.hidden_size, self.width
         self.o_proj = Linear(shape, build, layer.o, config.o_bias, multiplier=config.residual_multiplier)
+        rotations, own = config.rotations, config.rotation_of(layer)
+        self.rope_start = sum(rotation.width for rotation in rotations[: rotations.index(own)])
+        self.rope_end = self.rope_start + own.width
+
+    @property
+    def first(self) -> Linear:
+        return self.q_proj
+
+    @property
+    def last(self) -> Linear:
+        return self.o_proj
 
     def _by_head(self, linears: list[Linear], x: Rows, live: jax.Array) -> jax.Array:
         projected = side_by_side(linears, x, live)
         return projected.reshape(len(projected), -1, self.heads.dim)
 
+    def _projected(self, x: Rows, step: StepContext) -> Projected:
+        qkv = self._by_head([self.q_proj, self.k_proj, self.v_proj or self.k_proj], x, step.live)
+        rope = step.rope[:, self.rope_start : self.rope_end]
+        if self.norms_span_heads:
+            return Projected(self._normed_across_heads(qkv, step.live), rope)
+        v_norm = HeadNorm(None, self.v_norm_eps) if self.v_norm_eps else None
+        return Projected(qkv, rope, _head_norm(self.q_norm), _head_norm(self.k_norm), v_norm)
+
+    def _normed_across_heads(self, qkv: jax.Array, live: jax.Array) -> jax.Array:
+        """Each shard norms all shards' heads, and keeps its own."""
+        build, (query, kv) = self.build, (self.q_proj.width, self.k_proj.width)
+        q, k, v = jnp.split(
+            qkv.reshape(len(qkv), -1), [query // build.shards, (query + kv) // build.shards], 1
+        )
+        assert self.q_norm and self.k_norm
+        q = build.own_columns(self.q_norm(build.gather(q, query), live))
+        k = build.own_columns(self.k_norm(build.gather(k, kv), live))
+        return jnp.hstack([q, k, v]).reshape(qkv.shape)
+
     def remember(self, x: Rows, cache: jax.Array, step: StepContext) -> jax.Array:
-        """Stores the rows' K and V, and no more."""
+        """Stores the rows' K and V, and no more. It serves EAGLE's layers, which are Llama's or Qwen's."""
+        assert self.v_proj
         k, v = jnp.split(self._by_head([self.k_proj, self.v_proj], x, step.live), 2, axis=1)
         return store(rotate(k, step.rope, _head_norm(self.k_norm)), v, step.slots, cache)
 
@@ -60,8 +96,7 @@ class Attention(nnx.Module):
         self, x: Rows, cache: jax.Array, page_table: jax.Array, step: StepContext
     ) -> tuple[jax.Array, jax.Array]:
         """What `o_proj` takes, and the cache."""
-        heads, qkv = self.heads, self._by_head([self.q_proj, self.k_proj, self.v_proj], x, step.live)
-        projected = Projected(qkv, step.rope, _head_norm(self.q_norm), _head_norm(self.k_norm))
+        heads, projected = self.heads, self._projected(x, step)
         plan = step.plans[heads.window or 0]
         out, cache = self.build.context.attend(projected, step.slots, cache, page_table, plan, heads)
         return self.build.gather(out.reshape(len(out), -1), self.width), cache

@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from jaxinfer.models import multimodal
 from jaxinfer.models._settings import count, flag, number
-from jaxinfer.models.families import (
-    layer_features,
-    layer_windows,
-    multipliers,
-    stored_module,
-    with_family_defaults,
-)
+from jaxinfer.models.families import FAMILIES, family_of
+from jaxinfer.models.families.family import Family, Settings
+from jaxinfer.models.norm_names import NormNames
 from jaxinfer.models.quantization import STORED_DTYPES, Scheme, SchemeRules
-from jaxinfer.models.rope import RopeConfig
+from jaxinfer.models.rope import RopeConfig, Rotation, trained_length
 from jaxinfer.models.state import PagedKV
 from jaxinfer.options.values import refusal
 
@@ -40,6 +37,15 @@ class LayerConfig:
     o: Scheme | None = None
     gate_up: Scheme | None = None
     down: Scheme | None = None
+    rope: RopeConfig | None = None  # these three are the model's, unless they are given
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    keys_as_values: bool = False  # there is no v_proj
+
+    def linear_modules(self, index: int, group: str) -> list[str]:
+        """Their full names, if this is the layer of that index."""
+        names = [name for name in LINEAR_GROUPS[group] if not (self.keys_as_values and "v_proj" in name)]
+        return [f"model.layers.{index}.{name}" for name in names]
 
 
 @dataclass(frozen=True)
@@ -66,34 +72,35 @@ class ModelConfig:
     attention_multiplier: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     residual_multiplier: float = 1.0  # of what attention and the MLP add to the hidden state
     logits_scaling: float = 1.0  # divides the logits
+    logits_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
+    activation: str = "silu"  # of the MLP's gate, or "gelu", in its tanh form
+    norms: NormNames = NormNames()
+    norm_offset: float = 0.0  # every norm's gain is its weight plus this
+    qk_norm_spans_heads: bool = False  # one norm takes all heads together
+    v_norm: bool = False  # of each head, with no weight
+    layer_scalar: bool = False  # whether each layer's output is multiplied by a stored number
+    scales_embedding: bool = False  # by sqrt(hidden_size), rounded to the model's dtype
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the contents of a config.json from transformers 4 or 5, or raises ValueError."""
-        config = with_family_defaults(config)
+        family = family_of(config)
+        spell = multimodal.stored_names if family.towers and config.get(multimodal.TEXT_CONFIG) else None
+        config = family.settings(config)
         hidden_size = count(config, "hidden_size")
         num_heads = count(config, "num_attention_heads")
         num_kv_heads = count(config, "num_key_value_heads", num_heads)
-        if num_heads % num_kv_heads:
-            raise ValueError(
-                f"num_attention_heads ({num_heads}) must be a multiple of "
-                f"num_key_value_heads ({num_kv_heads})"
-            )
         if config.get("head_dim") is None and hidden_size % num_heads:
             raise ValueError(
                 f"hidden_size ({hidden_size}) must be a multiple of num_attention_heads ({num_heads}) "
                 "unless head_dim is given"
             )
         head_dim = count(config, "head_dim", hidden_size // num_heads)
-        if head_dim % 2:
-            raise ValueError(f"head_dim ({head_dim}) must be even, because RoPE rotates pairs")
         tied = flag(config, "tie_word_embeddings")
         num_layers = count(config, "num_hidden_layers")
-        trained_length = count(config, "max_position_embeddings", 2048)
-        rope = RopeConfig.from_hf(config, trained_length)
-        rules = SchemeRules.from_hf(config)
-        return cls(
-            model_type=config["model_type"],
+        rope, rules = family.rope(config), SchemeRules.from_hf(config, spell)
+        plain = cls(
+            model_type=family.model_types[0],
             vocab_size=count(config, "vocab_size"),
             hidden_size=hidden_size,
             intermediate_size=count(config, "intermediate_size"),
@@ -102,20 +109,46 @@ class ModelConfig:
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
             rms_norm_eps=number(config, "rms_norm_eps", 1e-6),
-            max_length=rope.max_length(trained_length),
+            max_length=rope.max_length(trained_length(config)),
             tie_word_embeddings=tied,
             rope=rope,
-            layers=tuple(
-                _read_layer(config["model_type"], index, window, rules)
-                for index, window in enumerate(layer_windows(config, num_layers))
-            ),
+            layers=tuple(_read_layer(family, config, index, rules) for index in range(num_layers)),
             head_scheme=_read_head_scheme(rules, tied),
-            **layer_features(config),
-            **multipliers(config),
+            activation=family.activation(config),
         )
+        model = replace(plain, **family.features(config))
+        model._check_heads()
+        return model
+
+    def _check_heads(self) -> None:
+        states = set(self.states)
+        for heads, dim, _ in states:
+            if self.num_heads % heads:
+                raise ValueError(
+                    f"num_attention_heads ({self.num_heads}) must be a multiple of "
+                    f"num_key_value_heads ({heads})"
+                )
+            if dim % 2:
+                raise ValueError(f"head_dim ({dim}) must be even, because RoPE rotates pairs")
+        if len({state.window for state in states}) < len(states):
+            raise ValueError("layers of one kind must have the same head_dim and num_key_value_heads")
+        for rotation in self.rotations:
+            rotation.check()
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def rotation_of(self, layer: LayerConfig) -> Rotation:
+        return Rotation(layer.rope or self.rope, layer.head_dim or self.head_dim)
+
+    @property
+    def rotations(self) -> tuple[Rotation, ...]:
+        """The different ones. A row of the RoPE table has them side by side, in this order."""
+        return tuple(dict.fromkeys(map(self.rotation_of, self.layers)))
 
     def state_of(self, layer: LayerConfig) -> PagedKV:
-        return PagedKV(self.num_kv_heads, self.head_dim, layer.window)
+        return PagedKV(layer.num_kv_heads or self.num_kv_heads, layer.head_dim or self.head_dim, layer.window)
 
     @property
     def states(self) -> tuple[PagedKV, ...]:
@@ -148,60 +181,21 @@ class ModelConfig:
             module: getattr(layer, group)
             for index, layer in enumerate(self.layers)
             for group in LINEAR_GROUPS
-            for module in linear_modules(index, group)
+            for module in layer.linear_modules(index, group)
         }
         found["lm_head"] = self.head_scheme
         return {module: scheme for module, scheme in found.items() if scheme}
 
-    @lru_cache(8)  # noqa: B019
-    def tensor_shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Every tensor, by its Hugging Face name or, if stored fused, Llama's. Linears are [out, in]."""
-        embedding, layer = (self.vocab_size, self.hidden_size), self._layer_shapes()
-        modules: dict[str, tuple[tuple[int, ...], bool]] = {"model.embed_tokens": (embedding, False)}
-        for index in range(self.num_layers):
-            modules |= {f"model.layers.{index}.{name}": found for name, found in layer.items()}
-        modules["model.norm"] = (self.hidden_size,), False
-        if not self.tie_word_embeddings:
-            modules["lm_head"] = embedding, False
 
-        shapes: dict[str, tuple[int, ...]] = {}
-        schemes = self.schemes()
-        for module, (shape, biased) in modules.items():
-            parts = {"weight": shape} | ({"bias": shape[:1]} if biased else {})
-            if module in schemes:
-                parts |= schemes[module].tensor_shapes(shape[0])
-            shapes |= {f"{module}.{part}": found for part, found in parts.items()}
-        return shapes
-
-    def _layer_shapes(self) -> dict[str, tuple[tuple[int, ...], bool]]:
-        """Each module's weight shape, and whether it has a bias."""
-        hidden, intermediate = self.hidden_size, self.intermediate_size
-        query_width, kv_width = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        head_norms = ("self_attn.q_norm", "self_attn.k_norm") if self.qk_norm else ()
-        return {
-            "input_layernorm": ((hidden,), False),
-            "self_attn.q_proj": ((query_width, hidden), self.qkv_bias),
-            "self_attn.k_proj": ((kv_width, hidden), self.qkv_bias),
-            "self_attn.v_proj": ((kv_width, hidden), self.qkv_bias),
-            "self_attn.o_proj": ((hidden, query_width), self.o_bias),
-            **dict.fromkeys(head_norms, ((self.head_dim,), False)),
-            "post_attention_layernorm": ((hidden,), False),
-            "mlp.gate_proj": ((intermediate, hidden), self.mlp_bias),
-            "mlp.up_proj": ((intermediate, hidden), self.mlp_bias),
-            "mlp.down_proj": ((hidden, intermediate), self.mlp_bias),
-        }
-
-
-def linear_modules(layer_index: int, group: str) -> list[str]:
-    return [f"model.layers.{layer_index}.{name}" for name in LINEAR_GROUPS[group]]
-
-
-def _read_layer(family: str, index: int, window: int | None, rules: SchemeRules) -> LayerConfig:
-    schemes = {
-        group: rules.shared_scheme([stored_module(family, name) for name in linear_modules(index, group)])
+def _read_layer(family: Family, settings: Settings, index: int, rules: SchemeRules) -> LayerConfig:
+    layer = LayerConfig(**family.layer(settings, index))
+    schemes: dict[str, Any] = {
+        group: rules.shared_scheme(
+            [family.stored_module(name) for name in layer.linear_modules(index, group)]
+        )
         for group in LINEAR_GROUPS
     }
-    return LayerConfig(window, **schemes)
+    return replace(layer, **schemes)
 
 
 def _read_head_scheme(rules: SchemeRules, tied: bool) -> Scheme | None:

@@ -81,7 +81,7 @@ class EagleHead(nnx.Module):
         attended, cache = layer.self_attn(x, cache, page_table, step)
         total = layer.self_attn.o_proj.add_to(residual, attended, step.live)
         normed = layer.post_attention_layernorm(total, step.live, feeds=layer.mlp.gate_proj)
-        total = layer.mlp.add_to(total, normed, step.live)
+        total = layer.mlp.down_proj.add_to(total, layer.mlp(normed, step.live), step.live)
         hidden = _normed(self.norm, total, step.live)
         return hidden, hidden if self.config.norm_output else total, cache
 

@@ -41,6 +41,15 @@ class Build:
         """All shards' columns, less the padding. Values are only copied, so no bit depends on the shards."""
         return (lax.all_gather(x, TENSOR_AXIS, axis=1, tiled=True) if self.shards > 1 else x)[:, :width]
 
+    def own_columns(self, x: jax.Array) -> jax.Array:
+        """Undoes `gather`."""
+        width = x.shape[1] // self.shards
+        return (
+            lax.dynamic_slice_in_dim(x, lax.axis_index(TENSOR_AXIS) * width, width, 1)
+            if self.shards > 1
+            else x
+        )
+
 
 class Split(nnx.Param):
     """A parameter whose output rows are shared out among the shards."""
@@ -57,7 +66,7 @@ class Linear(nnx.Module):
         multiplier: float = 1.0,
     ) -> None:
         """A shard's rows are padded to `multiple`. The output, bias included, is scaled by `multiplier`."""
-        self.build, self.scheme, self.width, self.multiplier = build, scheme, shape[0], multiplier
+        self.build, self.scheme, (self.width, self.depth), self.multiplier = build, scheme, shape, multiplier
         rows = padded(-(-shape[0] // build.shards), multiple or (SHARD_MULTIPLE if build.shards > 1 else 1))
         dtype = STORED_DTYPES[scheme.dtype] if scheme else build.dtype
         static, shifted = bool(scheme and scheme.static), bool(scheme and not scheme.symmetric)
@@ -67,6 +76,11 @@ class Linear(nnx.Module):
         self.weight_sums = Split(jnp.zeros(rows, jnp.int32)) if shifted else None
         self.input_scale = nnx.Param(jnp.zeros(1, jnp.float32)) if static else None
         self.input_zero_point = nnx.Param(jnp.zeros(1, jnp.float32)) if static and shifted else None
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Its tensors as a checkpoint has them: whole, unpadded and unpacked."""
+        shapes = {"weight": (self.width, self.depth)} | ({} if self.bias is None else {"bias": (self.width,)})
+        return shapes | (self.scheme.tensor_shapes(self.width) if self.scheme else {})
 
     @property
     def projection(self) -> Projection:
@@ -113,9 +127,16 @@ class Vocabulary(Linear):
     """An embedding, a head, or both."""
 
     def __init__(
-        self, size: int, hidden_size: int, build: Build, scheme: Scheme | None = None, multiplier: float = 1.0
+        self,
+        size: int,
+        hidden_size: int,
+        build: Build,
+        scheme: Scheme | None = None,
+        multiplier: float = 1.0,
+        cap: float | None = None,
     ) -> None:
         super().__init__((size, hidden_size), build, scheme, multiple=VOCAB_MULTIPLE, multiplier=multiplier)
+        self.cap = cap
 
     def embed(self, token_ids: jax.Array) -> jax.Array:
         return multiplied(self.look_up(token_ids), self.multiplier)
@@ -130,14 +151,21 @@ class Vocabulary(Linear):
         return by_shard[token_ids // rows, jnp.arange(len(token_ids))]
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
-        return self(hidden, live, jnp.float32)
+        logits = self(hidden, live, jnp.float32)
+        return multiplied(jnp.tanh(multiplied(logits, 1 / self.cap)), self.cap) if self.cap else logits
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float, build: Build) -> None:
+    def __init__(self, width: int, eps: float, build: Build, offset: float = 0.0) -> None:
+        """Its gain is its weight plus `offset`."""
         self.weight = nnx.Param(jnp.ones(width, build.dtype))
-        self.backend, self.eps = build.backend, eps
+        self.backend, self.eps, self.offset = build.backend, eps, offset
 
     def __call__(self, x: jax.Array, live: jax.Array, feeds: Linear | None = None) -> Any:
         """The norm of `x`, ready for the layer that it feeds."""
-        return self.backend.rms_norm(x, self.weight[...], self.eps, live, feeds.quantizer if feeds else None)
+        quantizer = feeds.quantizer if feeds else None
+        return self.backend.rms_norm(x, self.weight[...], self.eps, live, quantizer, self.offset)
+
+    def add_to(self, hidden: jax.Array, x: jax.Array, live: jax.Array, scale: jax.Array | None) -> jax.Array:
+        """`(hidden + self(x)) * scale`, as `Backend.add_norm` makes it."""
+        return self.backend.add_norm(hidden, x, self.weight[...], self.eps, live, self.offset, scale)

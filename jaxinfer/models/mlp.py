@@ -10,16 +10,23 @@ from pallas_kernels.quantize import Rows
 
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build) -> None:
-        shape = config.intermediate_size, config.hidden_size
+        shape, self.activation = (config.intermediate_size, config.hidden_size), config.activation
         self.gate_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
         self.up_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
         self.down_proj = Linear(
             shape[::-1], build, layer.down, config.mlp_bias, multiplier=config.residual_multiplier
         )
 
-    def add_to(self, hidden: jax.Array, x: Rows, live: jax.Array) -> jax.Array:
-        gate, build = self.gate_proj, self.gate_proj.build
-        wide = build.backend.swiglu(
-            gate.operand(x, live), gate.projection, self.up_proj.projection, live, build.dtype
-        )
-        return self.down_proj.add_to(hidden, build.gather(wide, gate.width), live)
+    @property
+    def first(self) -> Linear:
+        return self.gate_proj
+
+    @property
+    def last(self) -> Linear:
+        return self.down_proj
+
+    def __call__(self, x: Rows, live: jax.Array) -> jax.Array:
+        gate, up, build = self.gate_proj, self.up_proj, self.gate_proj.build
+        x = gate.operand(x, live)
+        wide = build.backend.swiglu(x, gate.projection, up.projection, live, build.dtype, self.activation)
+        return build.gather(wide, gate.width)

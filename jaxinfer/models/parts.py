@@ -10,9 +10,10 @@ from flax import nnx
 
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder_layer import DecoderLayer
-from jaxinfer.models.layers import Build, RMSNorm, Split, Vocabulary
+from jaxinfer.models.layers import Build, Linear, RMSNorm, Split, Vocabulary
 
 M = TypeVar("M", bound=nnx.Module)
+Shape = tuple[int, ...]
 
 
 class WeightType(NamedTuple):
@@ -27,7 +28,8 @@ class Part(Generic[M]):
     """Walking a module on every call would cost more than a decode step, so programs take bare arrays."""
 
     def __init__(self, make: Callable[[], M], shards: int) -> None:
-        self._graph, state = nnx.split(nnx.eval_shape(make))
+        self._module = nnx.eval_shape(make)
+        self._graph, state = nnx.split(self._module)
         self._tree = jax.tree.structure(state)
         self._types = {
             ".".join(map(str, path)): WeightType(x.shape, x.dtype, shards if isinstance(x, Split) else 1)
@@ -38,6 +40,16 @@ class Part(Generic[M]):
         """By name, in the order that `bind` takes."""
         return {prefix + name: held for name, held in self._types.items()}
 
+    def stored_shapes(self, prefix: str) -> dict[str, Shape]:
+        """Of the tensors that a checkpoint must have, by name."""
+        shapes = {name: held.shape for name, held in self._types.items()}
+        for path, module in nnx.iter_modules(self._module):
+            if isinstance(module, Linear):
+                own = "".join(f"{step}." for step in path)
+                shapes = {name: shape for name, shape in shapes.items() if not name.startswith(own)}
+                shapes |= {own + name: shape for name, shape in module.stored_shapes().items()}
+        return {prefix + name: shape for name, shape in shapes.items()}
+
     def bind(self, weights: Sequence[jax.Array]) -> M:
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
@@ -45,9 +57,14 @@ class Part(Generic[M]):
 class ModelParts:
     def __init__(self, config: ModelConfig, build: Build) -> None:
         vocabulary, shards = partial(Vocabulary, config.vocab_size, config.hidden_size, build), build.shards
-        self.embedding = Part(partial(vocabulary, multiplier=config.embedding_multiplier), shards)
-        self.head = Part(partial(vocabulary, config.head_scheme, 1 / config.logits_scaling), shards)
-        self.norm = Part(partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build), shards)
+        scale = float(build.dtype.type(config.hidden_size**0.5)) if config.scales_embedding else 1
+        self.embedding = Part(partial(vocabulary, multiplier=config.embedding_multiplier * scale), shards)
+        self.head = Part(
+            partial(vocabulary, config.head_scheme, 1 / config.logits_scaling, config.logits_cap), shards
+        )
+        self.norm = Part(
+            partial(RMSNorm, config.hidden_size, config.rms_norm_eps, build, config.norm_offset), shards
+        )
         kinds, tied = config.layers, config.tie_word_embeddings
         self.layers = {kind: Part(partial(DecoderLayer, config, kind, build), shards) for kind in set(kinds)}
 

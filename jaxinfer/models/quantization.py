@@ -1,7 +1,7 @@
 """W8A8 schemes, and compressed-tensors' way of writing them in a config.json."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,9 +49,12 @@ class SchemeRules:
 
     targets: Mapping[str, Scheme] = field(default_factory=dict)
     ignore: Sequence[str] = ()
+    spell: Callable[[str], list[str]] | None = None  # a module's names in these rules, if not ours
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any]) -> "SchemeRules":
+    def from_hf(
+        cls, config: Mapping[str, Any], spell: Callable[[str], list[str]] | None = None
+    ) -> "SchemeRules":
         key = quantization_key(config)
         if not config.get(key):
             return cls()
@@ -64,15 +67,16 @@ class SchemeRules:
                 group = _object(groups, name)
                 targets |= dict.fromkeys(_patterns(group, "targets"), _read_scheme(group))
                 _check_format(group.get("format") or settings.get("format"))
-            return cls(targets, _patterns(settings, "ignore") if settings.get("ignore") else ())
+            return cls(targets, _patterns(settings, "ignore") if settings.get("ignore") else (), spell)
         except ValueError as error:
             raise ValueError(f"in {key}, {error}; {_SUPPORTED}") from None
 
     def scheme(self, module: str, class_name: str = "Linear") -> Scheme | None:
         """As in compressed-tensors, a module's name wins, then patterns alphabetically, then its class."""
-        if _matching(self.ignore, module, class_name):
+        names = self.spell(module) if self.spell else [module]
+        if _matching(self.ignore, names, class_name):
             return None
-        found = _matching(list(self.targets), module, class_name)
+        found = _matching(list(self.targets), names, class_name)
         return self.targets[found[0]] if found else None
 
     def shared_scheme(self, modules: Sequence[str]) -> Scheme | None:
@@ -182,6 +186,7 @@ def _patterns(settings: Mapping[str, Any], key: str) -> list[str]:
     return patterns
 
 
-def _matching(patterns: Sequence[str], module: str, class_name: str) -> list[str]:
-    regexes = sorted(found for found in patterns if found.startswith("re:") and re.match(found[3:], module))
-    return [found for found in (module, *regexes, class_name) if found in patterns]
+def _matching(patterns: Sequence[str], names: Sequence[str], class_name: str) -> list[str]:
+    regexes = [found for found in patterns if found.startswith("re:")]
+    regexes = sorted(found for found in regexes if any(re.match(found[3:], name) for name in names))
+    return [found for found in (*names, *regexes, class_name) if found in patterns]

@@ -2,16 +2,15 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxinfer.models._settings import count, flag, number
-from jaxinfer.models.families import has_rope
 
 logger = logging.getLogger("jaxinfer")
 
@@ -32,42 +31,32 @@ class RopeConfig:
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float = 1.0
+    divisors: tuple[float, ...] = ()  # longrope's, one for each pair
+    share: float = 1.0  # of a head that turns: its first dimensions or, if proportional, its first pairs
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any], trained_length: int) -> "RopeConfig":
-        if not has_rope(config):
-            return cls("none")
+    def from_hf(
+        cls, config: Mapping[str, Any], default_theta: float = 10000.0, may_be_partial: bool = False
+    ) -> "RopeConfig":
         scaling, parameters = _flat(config, "rope_scaling"), _flat(config, "rope_parameters")
         rope, places = scaling or parameters, (scaling, parameters, config)
-        for settings in places:
-            if (share := settings.get("partial_rotary_factor")) not in (None, 1):
-                raise ValueError(f"partial_rotary_factor={share!r} is not supported; only 1.0 is")
         kind = rope.get("rope_type", rope.get("type", "default"))
+        shares = [settings for settings in places if settings.get("partial_rotary_factor") is not None]
+        share = number(shares[0] if shares else {}, "partial_rotary_factor", 1)
+        if share > 1 or (share < 1 and not may_be_partial and kind != "proportional"):
+            raise ValueError(
+                f"partial_rotary_factor={share!r} is not supported for this model; set it to 1.0"
+            )
         # transformers forgets the theta of rope_parameters once a user adds rope_scaling.
         thetas = [settings for settings in places if settings.get("rope_theta") is not None]
-        theta = number(thetas[0] if thetas else {}, "rope_theta", 10000.0)
+        theta = number(thetas[0] if thetas else {}, "rope_theta", default_theta)
         if any(settings["rope_theta"] != theta for settings in thetas):
             logger.warning(f"config.json has several values of rope_theta, and {theta} wins. Keep only one.")
         if rope.get("type", kind) != kind or (kind == "default" and rope.get("factor") not in (None, 1)):
             logger.warning(
                 f"config.json's RoPE, {dict(rope)}, is read as {kind!r}. Name its kind in rope_type."
             )
-        if kind == "default":
-            return cls(kind, theta)
-        if kind == "linear":
-            return cls(kind, theta, number(rope, "factor"))
-        if kind not in ("llama3", "yarn"):
-            why = ", since it changes with the length" if kind in ("dynamic", "longrope") else ""
-            raise ValueError(f"RoPE kind {kind!r} is not supported{why}; use default, linear, llama3 or yarn")
-        # Unlike rope_theta, this key wins at the top level in transformers.
-        key = "original_max_position_embeddings"
-        original_length = count(rope if config.get(key) is None else config, key, trained_length)
-        if kind == "yarn":
-            return _read_yarn(rope, theta, original_length, trained_length)
-        low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
-        if high <= low:
-            raise ValueError(f"high_freq_factor ({high}) must be greater than low_freq_factor ({low})")
-        return cls(kind, theta, number(rope, "factor"), low, high, original_length)
+        return replace(_read_kind(kind, theta, rope, config), share=share)
 
     def max_length(self, trained_length: int) -> int:
         if self.kind == "linear":
@@ -75,7 +64,79 @@ class RopeConfig:
         if self.kind == "yarn" and self.original_length:
             # Qwen's users add yarn to a config whose max_position_embeddings they leave alone.
             return max(trained_length, int(self.original_length * self.factor))
-        return trained_length  # a llama3 config already states its extended length
+        return trained_length  # llama3 and longrope configs already state their extended length
+
+
+NO_ROPE = RopeConfig("none")
+
+
+class Rotation(NamedTuple):
+    rope: RopeConfig
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        """Of its table. The dimensions of a head from here on do not turn."""
+        return self.head_dim if self.rope.kind == "proportional" else int(self.head_dim * self.rope.share)
+
+    def check(self) -> None:
+        if self.width % 2 or not self.width:
+            raise ValueError(
+                f"partial_rotary_factor turns {self.width} of a head's dimensions; make that even"
+            )
+        if self.rope.kind == "longrope" and len(self.rope.divisors) != self.width // 2:
+            raise ValueError(
+                f"short_factor and long_factor must have {self.width // 2} numbers, one for each pair that "
+                f"turns, not {len(self.rope.divisors)}"
+            )
+
+
+def trained_length(config: Mapping[str, Any]) -> int:
+    return count(config, "max_position_embeddings", 2048)
+
+
+def _read_kind(kind: Any, theta: float, rope: Mapping[str, Any], config: Mapping[str, Any]) -> RopeConfig:
+    if kind == "default":
+        return RopeConfig(kind, theta)
+    if kind in ("linear", "proportional"):
+        return RopeConfig(kind, theta, number(rope, "factor", None if kind == "linear" else 1))
+    if kind not in ("llama3", "yarn", "longrope"):
+        why = ", since it changes with the length" if kind == "dynamic" else ""
+        raise ValueError(
+            f"RoPE kind {kind!r} is not supported{why}; "
+            "use default, linear, llama3, yarn, longrope or proportional"
+        )
+    # Unlike rope_theta, this key wins at the top level in transformers.
+    key, length = "original_max_position_embeddings", trained_length(config)
+    original_length = count(rope if config.get(key) is None else config, key, length)
+    if kind != "llama3":
+        return (_read_yarn if kind == "yarn" else _read_longrope)(rope, theta, original_length, length)
+    low, high = number(rope, "low_freq_factor"), number(rope, "high_freq_factor")
+    if high <= low:
+        raise ValueError(f"high_freq_factor ({high}) must be greater than low_freq_factor ({low})")
+    return RopeConfig(kind, theta, number(rope, "factor"), low, high, original_length)
+
+
+def _read_longrope(
+    rope: Mapping[str, Any], theta: float, original_length: int, trained_length: int
+) -> RopeConfig:
+    """transformers picks the table by a batch's longest sequence. We pick the one for the model's longest."""
+    key = "long_factor" if trained_length > original_length else "short_factor"
+    if not isinstance(divisors := rope.get(key), list):
+        raise ValueError(f"longrope's {key} must be a list of numbers, not {divisors!r}")
+    factor = number(rope, "factor", trained_length / original_length)
+    if key == "short_factor" and rope.get("factor") is None and rope.get("attention_factor") is None:
+        logger.warning(
+            "longrope's gain follows max_position_embeddings, and is now 1. If you lowered that, keep the "
+            'gain with "rope_scaling": {"factor": its old value / original_max_position_embeddings}.'
+        )
+    gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original_length, 2)))
+    return RopeConfig(
+        "longrope",
+        theta,
+        attention_factor=number(rope, "attention_factor", gain),
+        divisors=tuple(number({key: divisor}, key) for divisor in divisors),
+    )
 
 
 def _flat(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -107,10 +168,14 @@ def _read_yarn(
     )
 
 
+def rope_tables(rotations: Sequence[Rotation], length: int, dtype: DTypeLike) -> np.ndarray:
+    return np.hstack([rope_table(*rotation, length, dtype) for rotation in rotations])
+
+
 def rope_table(rope: RopeConfig, head_dim: int, length: int, dtype: DTypeLike) -> np.ndarray:
-    """[length, head_dim]: a position's cosines, then its sines, rounded once from float64."""
-    frequencies = _frequencies(rope, head_dim)
-    table = np.empty((length, head_dim), dtype)
+    """A row has a position's cosines, then its sines, rounded once from float64."""
+    width = Rotation(rope, head_dim).width
+    frequencies, table = _frequencies(rope, width), np.empty((length, width), dtype)
     for start in range(0, length, _BLOCK_ROWS):
         # Always a whole block, so that a row takes the same path through NumPy at every length.
         angles = np.outer(np.arange(start, start + _BLOCK_ROWS), frequencies)
@@ -125,6 +190,10 @@ def _frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
     # Python's power, because NumPy's varies with the CPU's vector instructions.
     plain = np.array([rope.theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     stretched = plain / rope.factor
+    if rope.kind == "longrope":
+        return plain / rope.divisors
+    if rope.kind == "proportional":
+        return np.where(np.arange(len(plain)) < int(rope.share * head_dim // 2), stretched, 0)
     if rope.kind == "llama3":
         assert rope.original_length and rope.low_freq_factor and rope.high_freq_factor
         turns = rope.original_length * plain / (2 * np.pi)

@@ -1,8 +1,10 @@
 """The options of `LLM` and of the commands: their defaults, their checks, and vLLM's that we do not have."""
 
+import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,14 @@ def _template(name: str, value: Any) -> str:
     return as_text(name, text)
 
 
+def _overrides(name: str, value: Any) -> dict[str, Any]:
+    """A copy. vLLM takes a function too, but that needs transformers' config objects."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(value, Mapping):
+            return json.loads(json.dumps(dict(value)))
+    raise refusal(name, 'a dict of JSON values, such as {"max_position_embeddings": 65536}', value)
+
+
 def any_truth(name: str, value: Any) -> bool:
     """For a switch that changes no result, and so takes any value, as vLLM's no-ops do."""
     return str(value).lower() in ("true", "1", "yes", "on")
@@ -84,6 +94,7 @@ class EngineOptions:
     chat_template: str | None = _option(
         str, None, "Jinja, or its file, in place of the tokenizer's", _template
     )
+    hf_overrides: dict[str, Any] | None = _option(dict, None, "keys that replace config.json's", _overrides)
     skip_tokenizer_init: bool = _option(bool, False, "load no tokenizer: token ids in, token ids out")
     dtype: str = _option(
         str, "auto", "of weights, activations and KV", _dtype_name, choices=("auto", "bfloat16", "float32")
@@ -170,7 +181,6 @@ LACKING: Lacking = {
     "data_parallel_size": (1,),
     "device": ("auto",),
     "enable_lora": (False,),
-    "hf_overrides": ({},),
     "hf_token": (),
     "kv_cache_dtype": ("auto",),
     "kv_transfer_config": (),

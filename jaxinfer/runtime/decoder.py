@@ -14,7 +14,8 @@ from jaxinfer.checkpoint.quantize import with_shared_input_scales
 from jaxinfer.models.attention import attention_heads
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import TENSOR_AXIS, Build
-from jaxinfer.models.rope import rope_table
+from jaxinfer.models.rope import rope_tables
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.runtime.compile.programs import Key, Programs, RunProgram
 from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
 from jaxinfer.runtime.layout import Bucket, Layout
@@ -76,7 +77,7 @@ def allocate_memory(
     states = States(
         programs.zeros((rows, config.hidden_size), bits), *(programs.zeros((rows,)) for _ in range(2))
     )
-    rope = programs.put(rope_table(config.rope, config.head_dim, layout.table_length, build.dtype).view(bits))
+    rope = programs.put(rope_tables(config.rotations, layout.table_length, build.dtype).view(bits))
     return Memory(jax.block_until_ready(caches), states, rope)
 
 
@@ -85,7 +86,7 @@ class Decoder:
         self.config, self.build, self._layout, self._programs = config, build, layout, programs
         self._forward = Forward(config, build, layout.limits.page_size)
         self.parts = self._forward.parts
-        self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.weight_types())
+        self.weights = Weights(programs, build, tensor_shapes(config), self.parts.weight_types())
         self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
         self.signature = signature(config, build, layout.limits.page_size)
         down = jax.ShapeDtypeStruct(*self.parts.weight_types()["model.layers.0.mlp.down_proj.weight"][:2])

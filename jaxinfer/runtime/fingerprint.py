@@ -9,10 +9,17 @@ from typing import Any
 import jax
 
 from jaxinfer.models.config import LayerConfig, ModelConfig
-from jaxinfer.models.families import MULTIPLIERS
+from jaxinfer.models.quantization import Scheme
+from jaxinfer.models.rope import RopeConfig
 from jaxinfer.runtime.compile import environment
 
 NUMERICS_VERSION = 5  # raise it with any change to a rounding, a summation order, the noise or a text
+# Released fingerprints have these fields even at their defaults.
+_ALWAYS_SHOWN: dict[type, tuple[str, ...]] = {
+    LayerConfig: ("window", "qkv", "o", "gate_up", "down"),
+    RopeConfig: ("kind", "theta", "factor", "low_freq_factor", "high_freq_factor", "original_length"),
+    Scheme: ("dtype", "per_channel", "static", "symmetric"),
+}
 
 
 def fingerprint_parts(
@@ -44,18 +51,24 @@ def fingerprint_parts(
 
 def config_part(config: ModelConfig) -> dict[str, Any]:
     """Leaves out the features that a model does not use, so that adding one changes no old fingerprint."""
-    part = dataclasses.asdict(config)
-    _drop_defaults(part, config, ("head_scheme", "qkv_bias", "o_bias", "mlp_bias", "qk_norm", *MULTIPLIERS))
-    _drop_defaults(part["rope"], config.rope, ("beta_fast", "beta_slow", "truncate", "attention_factor"))
+    part = _described(config)
     if set(config.layers) == {LayerConfig()}:
         del part["layers"]
     return part
 
 
-def _drop_defaults(part: dict[str, Any], settings: Any, optional: tuple[str, ...]) -> None:
-    for field in dataclasses.fields(settings):
-        if field.name in optional and part[field.name] == field.default:
-            del part[field.name]
+def _described(value: Any) -> Any:
+    """Like `dataclasses.asdict`, less the fields that are at their defaults."""
+    if isinstance(value, tuple):
+        return tuple(map(_described, value))
+    if not dataclasses.is_dataclass(value):
+        return value
+    always = _ALWAYS_SHOWN.get(type(value), ())
+    return {
+        field.name: _described(getattr(value, field.name))
+        for field in dataclasses.fields(value)
+        if field.name in always or getattr(value, field.name) != field.default
+    }
 
 
 def fingerprint_of(parts: dict[str, Any]) -> str:

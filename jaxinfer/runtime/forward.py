@@ -41,7 +41,7 @@ class Forward:
         self, kind: LayerConfig, weights: Arrays, hidden: jax.Array, live: jax.Array, *args: Any
     ) -> tuple[jax.Array, ...]:
         layer = self.parts.layers[kind].bind(weights)
-        attended, cache = layer.attend(hidden, *args)
+        attended, cache = layer.mix(hidden, *args)
         return layer.complete(hidden, attended, live), attended, cache
 
     def begin(

@@ -10,6 +10,7 @@ import numpy as np
 from jaxinfer.engine.scheduler import Limits
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.options.engine import EngineOptions
 from pallas_kernels.backend import SEGMENT, Backend
 
@@ -86,7 +87,7 @@ def _gigabytes(size: float) -> str:
 
 
 def weight_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> int:
-    shapes = config.tensor_shapes() if config else {}
+    shapes = tensor_shapes(config) if config else {}
     return sum(
         math.prod(shape)
         * (1 if name + "_scale" in shapes else 4 if name.endswith("_scale") else dtype.itemsize)
@@ -140,7 +141,7 @@ def plan_layout(
     working_bytes = (
         prefill_buckets[-1] * (10 * config.hidden_size + config.intermediate_size) * activation_bytes
         + max(2 * scored_rows, 6 * sample_buckets[-1]) * config.vocab_size * 4
-        + (2 * seats + 64 + config.head_dim) * length * 4
+        + (2 * seats + 64 + sum(rotation.width for rotation in config.rotations)) * length * 4
         + 2**28 * (2 if shares_prefixes else 1)  # a margin, and the states of shared prefixes
     )
     page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size

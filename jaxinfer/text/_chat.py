@@ -91,6 +91,12 @@ def _part_text(name: str, part: Any) -> str:
         return part
     if isinstance(part, Mapping) and part.get("type", "text") in ("text", "input_text", "output_text"):
         return as_text(f'The "text" of a part of {name}', part.get("text"))
+    kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+    if medium := next((word for word in ("image", "audio", "video") if word in kind), None):
+        raise ValueError(
+            f"{name} has {medium} input (a part of type {kind[:40]!r}), which is not supported. "
+            "A multimodal model runs as its text model, so give only text."
+        )
     raise refusal(f"Each part of {name}", 'text, as in {"type": "text", "text": ...}', part)
 
 

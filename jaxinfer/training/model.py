@@ -32,7 +32,7 @@ def _embed(parts: ModelParts, weights: Any, tokens: jax.Array) -> jax.Array:
 def _layer(kind: LayerConfig, parts: ModelParts, variables: Any, step: StepContext) -> jax.Array:
     weights, hidden = variables
     layer: Any = parts.layers[kind].bind(weights)
-    attended, _ = layer.attend(hidden, None, None, step)
+    attended, _ = layer.mix(hidden, None, None, step)
     return layer.complete(hidden, attended, step.live)
 
 

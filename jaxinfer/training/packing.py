@@ -10,7 +10,7 @@ import numpy as np
 from jaxinfer.engine.request import Request
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import padded
-from jaxinfer.models.rope import rope_table
+from jaxinfer.models.rope import rope_tables
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.runtime.seats import Option, option_columns, options_width
 from jaxinfer.runtime.step_rows import Targets
@@ -20,7 +20,7 @@ from jaxinfer.training.batch import Batch, Inputs, Scored, Tables
 from pallas_kernels.page_tree import PageTree
 
 LEAST_ROWS = 256
-_rope_table = lru_cache(4)(rope_table)
+_rope_tables = lru_cache(4)(rope_tables)
 
 
 def _sizes() -> Iterator[int]:
@@ -120,8 +120,8 @@ class Packer:
         """No sequence is longer than `length`."""
         tokens, tree, paths = share.lay_out()
         page_size, config = self._page_size, self._config
-        rope = _rope_table(config.rope, config.head_dim, length, self._dtype)
-        rope = rope.reshape(-1, page_size, config.head_dim)[tree.depth].reshape(share.rows, -1)
+        rope = _rope_tables(config.rotations, length, self._dtype)
+        rope = rope.reshape(-1, page_size, rope.shape[1])[tree.depth].reshape(share.rows, -1)
 
         masks = self._masks(share) if Stage.MASK in stages else None
         columns, lengths, count = np.zeros((4, share.rows), np.int32), np.full(len(tokens), -1, np.int32), 0

@@ -12,6 +12,7 @@ from jaxinfer.engine.engine import Purpose
 from jaxinfer.instance.calls import Params, Prompts, scoring_jobs
 from jaxinfer.instance.instance import Instance
 from jaxinfer.instance.worker import tracing_settings
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.options.values import as_int, refusal
 from jaxinfer.runtime.sampling.sampler import Sampler, Stage
 from jaxinfer.training.backward import compiled_apart
@@ -32,7 +33,7 @@ class Policy:
                 "policy() does not work with quantization, whose roundings have no gradient. "
                 "Load a float checkpoint, with quantization=None."
             )
-        self._instance, self._shapes = instance, config.tensor_shapes()
+        self._instance, self._shapes = instance, tensor_shapes(config)
         self._platform = instance.runner.mesh.local_devices[0].platform
         self._mode = instance.description.options.logprobs_mode
         self._model = PackedModel(

@@ -219,7 +219,7 @@ def check_contract(
         # An adaptive drafter might sit the whole check out.
         options = options | {"speculative_config": {**drafter, "adaptive": False}}
     with waiting(f"Opening {model}"):
-        checkpoint = open_checkpoint(model, options.get("revision"), options.get("download_dir"))
+        checkpoint = open_checkpoint(model, *map(options.get, ("revision", "download_dir", "hf_overrides")))
         if options.get("load_format") != "dummy":
             checkpoint.tensors()  # any download happens here, where its progress shows
 

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.backend import Heads, Projection, SharedRange, SharedWork, State
 from pallas_kernels.kv_cache import rotate_and_store
+from pallas_kernels.norms import add_normed, gain
 from pallas_kernels.page_tree import Attended, PageTree
 from pallas_kernels.portable.attention import attend, normalise
 from pallas_kernels.portable.attention_gradients import attention_gradients
@@ -29,10 +30,14 @@ from pallas_kernels.quantize import (
     scale_and_zero,
     static_scale,
     to_8_bits,
+    unfused,
 )
 from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
 Plan = tuple[QueryTiles | None, QueryTiles | None]  # tiles of one token, and tiles of several
+
+# Each activation is x times the sigmoid of this. GELU's numbers are sqrt(8 / pi), and 0.044715 times that.
+_SIGMOID_INPUTS = {"silu": lambda x: x, "gelu": lambda x: x * (1.5957691216 + unfused(x * x * 0.0713548163))}
 
 
 @dataclass(frozen=True)
@@ -87,16 +92,30 @@ class Portable:
         return onto + self.linear(x, [projection], live, onto.dtype, multiplier)
 
     def swiglu(
-        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: Rows,
+        gate: Projection,
+        up: Projection,
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        activation: str = "silu",
     ) -> jax.Array:
         def tile(x: Rows) -> jax.Array:
             gated = project(x, gate)
-            return (gated * project(x, up) / (1 + jnp.exp(-gated))).astype(out_dtype)
+            return (gated * project(x, up) / (1 + jnp.exp(-_SIGMOID_INPUTS[activation](gated)))).astype(
+                out_dtype
+            )
 
         return by_row_tile(tile, x, live, self.on_cpu)
 
     def rms_norm(
-        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+        offset: float = 0.0,
     ) -> Any:
         width = x.shape[1]
 
@@ -104,10 +123,22 @@ class Portable:
             wide = x.astype(jnp.float32)
             # Adding before scaling leaves no multiply-add that one program might contract and another not.
             scale = jnp.sqrt(width / (row_sum(wide * wide) + width * eps))
-            return (wide * scale * weight.astype(jnp.float32)).astype(x.dtype)
+            return (wide * scale * gain(weight, offset)).astype(x.dtype)
 
         normed = by_row_tile(tile, x, live, self.on_cpu)
         return self.quantize(normed, quantizer, live) if quantizer else normed
+
+    def add_norm(
+        self,
+        onto: jax.Array,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        offset: float = 0.0,
+        scale: jax.Array | None = None,
+    ) -> jax.Array:
+        return add_normed(onto, self.rms_norm(x, weight, eps, live, offset=offset), live, scale)
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         # Stored as integers, since on a CPU a bfloat16 scatter copies its whole operand.

@@ -12,6 +12,7 @@ import pytest
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.models.config import LayerConfig
 from jaxinfer.models.quantization import Scheme
+from jaxinfer.models.shapes import tensor_shapes
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "format_1"
 NORM = "weights/model.norm.weight"
@@ -33,7 +34,7 @@ def test_reads_each_version(version):
     tensors = checkpoint.tensors()
     assert checkpoint.eos_token_ids == (2, 3)
     assert len(tensors) == 12
-    for index, (name, shape) in enumerate(sorted(checkpoint.config.tensor_shapes().items())):
+    for index, (name, shape) in enumerate(sorted(tensor_shapes(checkpoint.config).items())):
         assert tensors[name].dtype.name == ["bfloat16", "float16", "float32", "float64"][index % 4]
         expected = (np.arange(np.prod(shape)).reshape(shape) - index) / 8
         np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
@@ -45,7 +46,7 @@ def test_reads_version_1_with_8_bit_weights():
     assert checkpoint.config.layers == (LayerConfig(qkv=Scheme("int8"), o=Scheme("fp8"), down=calibrated),)
     tensors = checkpoint.tensors()
     assert len(tensors) == 19
-    for index, (name, shape) in enumerate(sorted(checkpoint.config.tensor_shapes().items())):
+    for index, (name, shape) in enumerate(sorted(tensor_shapes(checkpoint.config).items())):
         expected = (np.arange(np.prod(shape)).reshape(shape) + index) % 15 + 1
         np.testing.assert_array_equal(tensors[name].astype(np.float64), expected)
     dtypes = [tensors[f"model.layers.0.self_attn.{name}_proj.weight"].dtype.name for name in "qo"]

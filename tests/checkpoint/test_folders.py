@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from jaxinfer.checkpoint import find_tokenizer, open_checkpoint
 from jaxinfer.models.config import EMBEDDING, HEAD
+from jaxinfer.models.shapes import tensor_shapes
 from tests.support.tiny import BOS, END_OF_TURN, EOS, save_model
 
 
@@ -35,7 +36,7 @@ def assert_reads_as_transformers(folder):
     checkpoint = open_checkpoint(folder)
     tensors = checkpoint.tensors()
     expected = dict(LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).named_parameters())
-    assert list(tensors) == list(checkpoint.config.tensor_shapes())
+    assert list(tensors) == list(tensor_shapes(checkpoint.config))
     assert tensors.keys() == expected.keys()
     for name, weight in expected.items():
         np.testing.assert_array_equal(tensors[name].astype(np.float32), weight.detach(), err_msg=name)
@@ -157,7 +158,7 @@ def test_a_tokenizer_needs_no_model(folder):
 
 def test_reading_keeps_nothing_in_memory(folder):
     edit_json(folder / "config.json", intermediate_size=50_000)
-    shapes = open_checkpoint(folder).config.tensor_shapes()
+    shapes = tensor_shapes(open_checkpoint(folder).config)
     edit_weights(folder, lambda _: {name: np.zeros(shape, bfloat16) for name, shape in shapes.items()})
     before = psutil.Process().memory_info().rss
     tensors = open_checkpoint(folder).tensors()

@@ -7,7 +7,7 @@ import torch
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from jaxinfer.checkpoint.quantize import quantize_weight, with_shared_input_scales
-from jaxinfer.models.config import ModelConfig, linear_modules
+from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.quantization import Scheme
 from tests.support.tiny import SHAPE
 from tests.support.tiny_w8a8 import settings_for
@@ -76,7 +76,7 @@ def test_a_nan_shows_in_its_rows_scale(kind):
 def static_layer(symmetric, scales, zero_points=(0, 0, 0)):
     plan = {"re:.*[qkv]_proj": Scheme("int8", static=True, symmetric=symmetric)}
     settings = {"model_type": "llama", "num_hidden_layers": 1, "quantization_config": settings_for(plan)}
-    tensors, modules = {"model.norm.weight": "anything"}, linear_modules(0, "qkv")
+    tensors, modules = {"model.norm.weight": "anything"}, LayerConfig().linear_modules(0, "qkv")
     for module, scale, zero_point in zip(modules, scales, zero_points, strict=True):
         tensors[f"{module}.input_scale"] = np.array([scale], bfloat16)
         tensors[f"{module}.input_zero_point"] = np.array([zero_point], np.int8)

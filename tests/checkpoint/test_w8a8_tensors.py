@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.models.shapes import tensor_shapes
 from tests.support.tiny import save_model
 from tests.support.tiny_w8a8 import MIXED, save_without_library
 
@@ -31,7 +32,7 @@ def edited(mixed, folder, change):
 
 def assert_reads(checkpoint, expected):
     tensors = checkpoint.tensors()
-    assert {name: tensor.shape for name, tensor in tensors.items()} == checkpoint.config.tensor_shapes()
+    assert {name: tensor.shape for name, tensor in tensors.items()} == tensor_shapes(checkpoint.config)
     assert tensors.keys() == expected.keys()
     for name, tensor in expected.items():
         assert f"torch.{tensors[name].dtype.name}" == str(tensor.dtype)

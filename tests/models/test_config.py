@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from jaxinfer.checkpoint.tensors import StoredTensor, under_llama_names
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import MULTIPLIERS
+from jaxinfer.models.families.granite import MULTIPLIERS
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.runtime.fingerprint import config_part
 
 MINIMAL = {
@@ -115,7 +116,7 @@ def assert_reads_as_transformers(settings):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     stored = {name: StoredTensor(tuple(x.shape), "float32", None) for name, x in model.named_parameters()}
-    assert ours.tensor_shapes() == {name: x.shape for name, x in under_llama_names(ours, stored).items()}
+    assert tensor_shapes(ours) == {name: x.shape for name, x in under_llama_names(ours, stored).items()}
     attentions = [layer.self_attn for layer in model.model.layers]
     assert (ours.head_dim, ours.rms_norm_eps) == (attentions[0].head_dim, theirs.rms_norm_eps)
     # Mistral's layers take their window from the config as they run.
@@ -206,7 +207,7 @@ def test_linear_and_yarn_extend_the_length_limit(scaling, limit):
         (QWEN2 | {"layer_types": ["full_attention"]}, "each of 2 layers"),
         (QWEN2 | {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         (MISTRAL | {"sliding_window": 0}, "sliding_window"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope.*changes with the length.*yarn"),
+        ({"rope_scaling": {"type": "longrope"}}, "short_factor must be a list"),
         ({"rope_scaling": YARN | {"attention_factor": -1}}, "attention_factor"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"model_type": None}, "model_type"),

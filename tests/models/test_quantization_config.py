@@ -4,6 +4,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.quantization import Scheme, quantization_config
+from jaxinfer.models.shapes import tensor_shapes
 from tests.support.tiny import SHAPE
 from tests.support.tiny_w8a8 import MIXED, SCHEMES, config_group, settings_for
 
@@ -59,7 +60,7 @@ def test_picks_the_layers_that_the_library_picks(plan, ignore):
     }
     config = read(settings)
     assert config.schemes() == theirs
-    assert config.tensor_shapes() == {name: tuple(x.shape) for name, x in model.named_parameters()}
+    assert tensor_shapes(config) == {name: tuple(x.shape) for name, x in model.named_parameters()}
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])

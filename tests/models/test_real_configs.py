@@ -7,6 +7,7 @@ import pytest
 
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.shapes import tensor_shapes
 from tests.models.test_config import assert_reads_as_transformers
 
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
@@ -57,7 +58,7 @@ def settings_of(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_reads_it_as_transformers_does(name):
     config = assert_reads_as_transformers(settings_of(name))
-    assert round(sum(map(math.prod, config.tensor_shapes().values())) / 1e9, 1) == MODELS[name][-1]
+    assert round(sum(map(math.prod, tensor_shapes(config).values())) / 1e9, 1) == MODELS[name][-1]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from jax.extend.core import subjaxprs
 
 from jaxinfer.llm import instance_of
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.training.model import PackedModel
 from jaxinfer.training.packing import Packer
@@ -76,9 +77,9 @@ def test_texts_one_prompt_for_all_and_nothing_at_all(policy):
 def test_the_weights_are_the_trainers_own(float32_llm):
     policy = float32_llm.policy()
     before = jax.tree.map(np.array, weights := policy.weights())
-    assert {name: x.shape for name, x in weights.items()} == instance_of(
-        float32_llm
-    ).description.config.tensor_shapes()
+    assert {name: x.shape for name, x in weights.items()} == tensor_shapes(
+        instance_of(float32_llm).description.config
+    )
     jax.tree.map(lambda x: x.delete(), weights)  # as donation does
     assert all(np.array_equal(x, before[name]) for name, x in policy.weights().items())
 

@@ -18,6 +18,7 @@ from jaxinfer.models.attention import StepContext, attention_heads
 from jaxinfer.models.eagle import EagleHead
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.models.parts import Part
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bits_dtype, cache_spec, signature
 from jaxinfer.runtime.drafting.base import Drafter, Logits
@@ -54,7 +55,7 @@ class Eagle(Drafter):
         self._build = replace(model.build, shards=1)
         self._part = Part(partial(EagleHead, config, self._build), 1)
         self._types, self._signature = self._part.weight_types(""), signature(config, model.signature)
-        self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._types)
+        self._own = self.weights = Weights(programs, self._build, tensor_shapes(config), self._types)
         self.taps, self.reads_final_states = config.taps, not config.taps
 
     def allocate(self) -> EagleMemory:

@@ -67,7 +67,10 @@ def outputs(backend, config, shards, ranks):
     """Each step's result on each device."""
     ops, length = InTurn(backend), PAGE * PAGES
     context = SplitContext(ops, length, ranks, PAGE) if ranks > 1 else WholeContext(ops, length)
-    build, heads = Build(jnp.dtype("bfloat16"), context, shards), attention_heads(config, shards)
+    build, heads = (
+        Build(jnp.dtype("bfloat16"), context, shards),
+        attention_heads(config, config.states[0], shards),
+    )
     part, weights = Part(partial(DecoderLayer, config, config.layers[0], build), shards), []
     for seed, (name, slot) in enumerate(part.weight_types("").items()):
         whole = random_weight(seed, name, (slot.shape[0] * slot.shards, *slot.shape[1:]), slot.dtype)
@@ -84,7 +87,7 @@ def outputs(backend, config, shards, ranks):
             plans = {0: context.plan(spans, len(x), heads, len(x) == 8, shared)}
             rows = StepContext((spans.row + spans.count).max(), rope, context.own_slots(slots), plans)
             layer = part.bind(weights)
-            attended, cache = layer.attend(x, cache, table, rows)
+            attended, cache = layer.mix(x, cache, table, rows)
             return layer.complete(x, attended, rows.live), cache
 
         by_shard = jax.vmap(on_a_device, axis_name=TENSOR_AXIS)

@@ -9,6 +9,7 @@ import torch
 from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.drafters import open_drafter
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.options.speculative import SpeculativeConfig
 from tests.contract.speculation.heads import (
     DRAFT_VOCAB,
@@ -34,7 +35,7 @@ def assert_holds(drafter, weights):
         name.replace("midlayer", "layers.0"): value for name, value in weights.items() if name != "t2d"
     }
     tensors = drafter.tensors()
-    assert set(tensors) == set(expected) == set(drafter.config.tensor_shapes())
+    assert set(tensors) == set(expected) == set(tensor_shapes(drafter.config))
     for name, value in expected.items():
         np.testing.assert_array_equal(tensors[name].astype(np.float32), value.float().numpy())
 
@@ -70,7 +71,7 @@ def test_converting_keeps_the_config_and_every_weight(tiny_model, tmp_path, head
 def test_the_frozen_converted_head_still_opens():
     """Never regenerate this sample: it stands for users' checkpoints."""
     drafter = opened(ROOT / "tests/samples/format_1", ROOT / "tests/samples/eagle3_format_1")
-    tensors, shapes = drafter.tensors(), drafter.config.tensor_shapes()
+    tensors, shapes = drafter.tensors(), tensor_shapes(drafter.config)
     assert (drafter.method, drafter.config.taps, len(tensors)) == ("eagle3", (0,), 14)
     assert tensors["d2t"].tolist() == [1, 2]
     for index, name in enumerate(sorted(shapes.keys() - {"d2t"})):
@@ -81,7 +82,7 @@ def test_the_frozen_converted_head_still_opens():
 def test_a_whole_model_is_a_draft_model_whatever_its_name(tiny_model, tmp_path):
     drafter = opened(tiny_model, save_model(tmp_path / "eagle3", num_hidden_layers=1))
     assert (drafter.method, drafter.config.num_layers) == ("draft_model", 1)
-    assert set(drafter.tensors()) == set(drafter.config.tensor_shapes())
+    assert set(drafter.tensors()) == set(tensor_shapes(drafter.config))
 
 
 def test_a_bias_that_the_config_does_not_mention_may_be_absent(tiny_model, tmp_path):
