@@ -1,0 +1,125 @@
+"""The mosaic kernels compile for every card, within its shared memory and with no spill in a hot loop.
+
+It takes no GPU, but JAX's CUDA plugin, ptxas and nvdisasm. `.ci/run` shows how to get them.
+"""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core, utils
+
+from pallas_kernels.backend import Heads, Projection
+from pallas_kernels.mosaic import HAS_MMA, Mosaic
+from pallas_kernels.quantize import Quantizer
+from pallas_kernels.spans import Spans
+from tests.pallas_kernels.cards import CARDS
+from tests.pallas_kernels.harness import attention_step, shaped
+
+pytestmark = pytest.mark.skipif(
+    not (HAS_MMA and importlib.util.find_spec("jax_cuda13_plugin")), reason="needs JAX 0.11.2 with CUDA"
+)
+ints = partial(shaped, dtype=jnp.int32)
+
+TARGET = """
+platform_name: "CUDA" device_description_str: "absent"
+gpu_device_info {{
+  cuda_compute_capability {{ major: {0.capability[0]} minor: {0.capability[1]} feature_extension: {1} }}
+  core_count: {0.sms} shared_memory_per_block: 49152 shared_memory_per_block_optin: {0.shared_memory}
+  shared_memory_per_core: {0.shared_memory} registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 fpus_per_core: 64
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 clock_rate_ghz: 1.5
+  memory_bandwidth: 1000000000000 l2_cache_size: 4194304 device_memory_size: 24000000000
+}}"""
+
+
+def hot_loops(listing):
+    """From a disassembly, the text of each innermost loop that uses the tensor cores."""
+    for label in re.finditer(r"^(\.L_x_\d+):", listing, re.MULTILINE):
+        body = listing[label.end() :].split(".target")[0]
+        if (jump := re.search(rf"BRA[^\n]*\({re.escape(label[1])}\)", body)) is not None:
+            body = body[: jump.end()]
+            if "MMA" in body and not any(hot_loops(body)):
+                yield body
+
+
+def mlp_case(backend, rows, dtype):
+    quantizer = None if dtype == "bfloat16" else Quantizer(jnp.dtype(dtype))
+
+    def weight(width, depth):
+        scale = quantizer and shaped(width, dtype="float32")
+        return Projection(shaped(width, depth, dtype=dtype), scale=scale)
+
+    def mlp(x, gains, gate, up, down, live):
+        inner = backend.swiglu(backend.rms_norm(x, gains, 1e-5, live, quantizer), gate, up, live, x.dtype)
+        inner = backend.quantize(inner, quantizer, live) if quantizer else inner
+        return backend.add_linear(x, inner, down, live)
+
+    weights = weight(14336, 4096), weight(14336, 4096), weight(4096, 14336)
+    return mlp, shaped(rows, 4096), shaped(4096), *weights, ints()
+
+
+def attention_case(backend, heads):
+    """With chunks, decodes and shared keys."""
+    qkv, rope = shaped(64, (heads.query + 2 * heads.kv) * heads.dim), shaped(64, heads.dim)
+    paged = ints(64), backend.cache_type(64, 64, heads, "bfloat16"), ints(32, 128)
+    shared = backend.plan_sharing([], np.zeros(0, int), 32, heads, 8192).numbers
+    step = attention_step(backend, heads, 8192, decode_only=False)
+    return step, qkv, rope, *paged, Spans(*[ints(32)] * 4, ints()), shared
+
+
+# The rows and type of each MLP, which has two hot loops, and the heads of each attention, which has three.
+SETS = {
+    "main": (
+        [(8, "bfloat16"), (8192, "bfloat16"), (1024, "int8"), (256, "float8_e4m3fn")],
+        [Heads(32, 8, 128)],
+    ),
+    "more": (
+        [(64, "bfloat16"), (192, "bfloat16"), (8, "int8"), (8192, "float8_e4m3fn")],
+        [Heads(28, 4, 128, window=4096), Heads(32, 2, 64)],
+    ),
+}
+
+
+def compile_for(card, mlps, attentions):
+    jax.devices()
+    target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
+    topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
+    backend, sharding = Mosaic(card), jax.sharding.SingleDeviceSharding(topology.devices[0])
+    cases = [mlp_case(backend, *mlp) for mlp in mlps] + [
+        attention_case(backend, heads) for heads in attentions
+    ]
+    with (
+        mock.patch.object(utils, "_infer_arch", return_value=card.capability),
+        core.artificial_shared_memory_limit(card.shared_memory),
+    ):
+        for function, *args in cases:
+            args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+            jax.jit(function).lower(*args).compile({"xla_gpu_autotune_level": 0})
+
+
+@pytest.mark.parametrize("kernels", ["main", pytest.param("more", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("card", CARDS)
+def test_kernels_compile_with_no_spill_in_a_hot_loop(card, kernels):
+    """In a new process, since Mosaic keeps to the first card for which it compiles."""
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_SASS": "1"}
+    command = [sys.executable, "-m", "tests.pallas_kernels.test_assembling", card, kernels]
+    listing = subprocess.check_output(command, env=settings, cwd=Path(__file__).parents[2], text=True)
+    assert set(re.findall(r"\bsm_(\d+)", listing)) == {"{}{}".format(*CARDS[card].capability)}
+    spills = [len(re.findall(r"\b(LDL|STL)\b", loop)) for loop in hot_loops(listing)]
+    mlps, attentions = SETS[kernels]
+    assert spills == [0] * (2 * len(mlps) + 3 * len(attentions))
+
+
+if __name__ == "__main__":
+    compile_for(CARDS[sys.argv[1]], *SETS[sys.argv[2]])
