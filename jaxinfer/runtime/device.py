@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -145,12 +146,26 @@ def _slowly(portable: Portable, reason: str) -> Portable:
     return portable
 
 
+def _lacking(config: ModelConfig) -> Iterator[str]:
+    if config.activation != "silu":
+        yield "GELU"
+    if config.norm_offset:
+        yield "norms that scale by 1 + weight"
+    if config.v_norm:
+        yield "a norm of the values"
+    if any(rotation.width < rotation.head_dim for rotation in config.rotations):
+        yield "partial RoPE"
+
+
 def check_kernel_shapes(config: ModelConfig) -> None:
     cure = "Use backend='portable', which takes any shape but is slower."
-    if config.head_dim not in (64, 128):
-        raise ValueError(f"The GPU kernels need a head_dim of 64 or 128, not {config.head_dim}. {cure}")
-    if config.num_heads > 64 * config.num_kv_heads:
-        raise ValueError(f"The GPU kernels take at most 64 query heads for each KV head. {cure}")
+    if lacking := list(_lacking(config)):
+        raise ValueError(f"The GPU kernels lack {' and '.join(lacking)}, which this model needs. {cure}")
+    for kv_heads, head_dim, _ in config.states:
+        if head_dim not in (64, 128):
+            raise ValueError(f"The GPU kernels need a head_dim of 64 or 128, not {head_dim}. {cure}")
+        if config.num_heads > 64 * kv_heads:
+            raise ValueError(f"The GPU kernels take at most 64 query heads for each KV head. {cure}")
     for name in ("hidden_size", "intermediate_size"):
         if (size := getattr(config, name)) % 64 or size < 128:
             raise ValueError(

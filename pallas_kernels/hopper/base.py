@@ -20,6 +20,7 @@ from pallas_kernels.hopper.problem import FP8_SUM_LENGTH, Problem
 from pallas_kernels.hopper.shared_placement import Placed, place_shared
 from pallas_kernels.hopper.shared_plan import SharedReads, SharedSizes
 from pallas_kernels.hopper.stored_state import ACC_WIDTH, unpacked
+from pallas_kernels.norms import add_normed
 from pallas_kernels.quantize import Quantized, Quantizer, Rows
 from pallas_kernels.spans import KeyRanges, Spans
 
@@ -88,9 +89,28 @@ class GpuBackend(ABC):
         return norm.quantize(x, quantizer, live, self.instructions)
 
     def rms_norm(
-        self, x: jax.Array, weight: jax.Array, eps: float, live: jax.Array, quantizer: Quantizer | None = None
+        self,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        quantizer: Quantizer | None = None,
+        offset: float = 0.0,
     ) -> Any:
+        assert not offset, "`check_kernel_shapes` refuses such a model"
         return norm.rms_norm(x, weight, eps, live, quantizer, self.instructions)
+
+    def add_norm(
+        self,
+        onto: jax.Array,
+        x: jax.Array,
+        weight: jax.Array,
+        eps: float,
+        live: jax.Array,
+        offset: float = 0.0,
+        scale: jax.Array | None = None,
+    ) -> jax.Array:
+        return add_normed(onto, self.rms_norm(x, weight, eps, live, offset=offset), live, scale)
 
     def _matmul(
         self,
@@ -124,8 +144,15 @@ class GpuBackend(ABC):
         return self._matmul(x, [projection], live, onto.dtype, gated=False, multiplier=multiplier, onto=onto)
 
     def swiglu(
-        self, x: Rows, gate: Projection, up: Projection, live: jax.Array, out_dtype: DTypeLike
+        self,
+        x: Rows,
+        gate: Projection,
+        up: Projection,
+        live: jax.Array,
+        out_dtype: DTypeLike,
+        activation: str = "silu",
     ) -> jax.Array:
+        assert activation == "silu", "`check_kernel_shapes` refuses such a model"
         return self._matmul(x, [gate, up], live, out_dtype, gated=True)
 
     def cache_type(self, pages: int, page_size: int, heads: Heads, dtype: DTypeLike) -> jax.ShapeDtypeStruct:

@@ -74,7 +74,7 @@ def rotate_and_store(
             def _(i: int = i, slot: jax.Array = slot) -> None:
                 cache_ref[lax.div(slot, page_size), :, head, lax.rem(slot, page_size)] = kv_smem[i]
 
-    gains, cache_ref = [norm and norm.weight for norm in projected[2:]], jax.new_ref(cache)
+    gains, cache_ref = [norm and norm.weight for norm in projected[2:4]], jax.new_ref(cache)
     q = call_kernel(
         rotary_kernel,
         (projected.qkv, projected.rope, slots, gains, cache_ref),

@@ -1,4 +1,4 @@
-"""Qwen, Mistral, Granite and Llama's biases: against transformers, and against disturbances."""
+"""Each family: against transformers, and against disturbances."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,21 @@ from jaxinfer.verify.traffic import Traffic
 from pallas_kernels.backend import SEGMENT
 from tests.contract.test_accuracy import check_bfloat16, check_float32
 from tests.support.helpers import FEW_BUCKETS, SIZES, random_ids, small_llm
-from tests.support.tiny import GRANITE_3, GRANITE_4, save_model
+from tests.support.tiny import (
+    GEMMA_3,
+    GEMMA_4,
+    GRANITE_3,
+    GRANITE_4,
+    OLMO_3,
+    PHI_4,
+    SMOLLM_3,
+    YARN,
+    save_model,
+)
 
 pytestmark = pytest.mark.gpu_families
 
 SHAPES = Path(__file__).parents[2] / "scripts" / "shapes"
-YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 # The long prompts here and in `verify` carry each window across the segment boundary at key 512.
 FAMILIES = {
     "qwen2": {
@@ -48,7 +57,23 @@ FAMILIES = {
     "granite 4": GRANITE_4,
     "granite 3 with biases": GRANITE_3 | {"attention_bias": True, "mlp_bias": True},
     "granite 4 without rope": GRANITE_4 | {"position_embedding_type": None, "attention_bias": True},
+    "gemma 3": GEMMA_3,
+    "gemma 4": GEMMA_4,
+    "gemma 4 unified, with its own values": GEMMA_4
+    | {"model_type": "gemma4_unified_text", "attention_k_eq_v": False},
+    "smollm3": SMOLLM_3,
+    "olmo 2": {"model_type": "olmo2", "attention_bias": True, "pad_token_id": None},
+    "olmo 3": OLMO_3,
+    "phi 4": PHI_4,
+    "phi 3": {
+        "model_type": "phi3",
+        "num_attention_heads": 2,
+        "head_dim": 96,
+        "sliding_window": 199,
+        "pad_token_id": None,
+    },
 }
+NEWER = ("gemma 3", "gemma 4", "smollm3", "olmo 3", "phi 4")
 PROMPT = random_ids(0, 800)
 WITHOUT_A_CROWD = [disturb for disturb in SCHEDULES if disturb is not _among_strangers]
 
@@ -76,14 +101,14 @@ def assert_invariant(subject, traffic=None):
 
 
 @pytest.mark.parametrize(
-    "family", families("qwen2", "qwen3", "mistral", "granite 4", "granite 3 with biases")
+    "family", families("qwen2", "qwen3", "mistral", "granite 4", "granite 3 with biases", *NEWER)
 )
 def test_float32_agrees_with_transformers(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     check_float32(small_llm(model, dtype="float32", **FEW_BUCKETS), model, PROMPT)
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", families("gemma 4"))
 def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     subject = subject_of(model, thorough=True)

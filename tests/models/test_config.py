@@ -11,7 +11,7 @@ from jaxinfer.checkpoint.tensors import StoredTensor, under_llama_names
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.granite import MULTIPLIERS
 from jaxinfer.models.shapes import tensor_shapes
-from jaxinfer.runtime.fingerprint import config_part
+from jaxinfer.runtime.fingerprint import config_part, fingerprint_of
 
 MINIMAL = {
     "model_type": "llama",
@@ -29,6 +29,11 @@ LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
 GRANITE = {"model_type": "granite"}
 HYBRID = {"model_type": "granitemoehybrid", "num_local_experts": 0, "layer_types": ["attention"] * 2}
 HYBRID |= {"mamba_n_heads": 2}
+GEMMA_3 = {"model_type": "gemma3_text", "num_key_value_heads": 2}
+GEMMA_4 = GEMMA_3 | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
+SMOLLM_3 = {"model_type": "smollm3", "num_key_value_heads": 2, "pad_token_id": None}
+PHI = {"model_type": "phi3", "pad_token_id": None}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1, 1, 1.5], "long_factor": [1, 2, 3, 4]}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +73,23 @@ HYBRID |= {"mamba_n_heads": 2}
         HYBRID | {"position_embedding_type": "nope", "attention_bias": True, "mlp_bias": True},
         HYBRID
         | {"position_embedding_type": "rope", "shared_intermediate_size": 72, "residual_multiplier": 0.2},
+        GEMMA_3 | {"num_hidden_layers": 7},
+        GEMMA_3
+        | {"sliding_window_pattern": 2, "rope_local_base_freq": 50, "rope_theta": 70, "attention_bias": True},
+        GEMMA_4 | {"num_hidden_layers": 8},
+        GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 32},
+        GEMMA_4 | {"num_global_key_value_heads": 1},
+        GEMMA_4 | {"model_type": "gemma4_unified_text", "per_layer_config": {"01": {"head_dim": 16}}},
+        SMOLLM_3 | {"num_hidden_layers": 5, "mlp_bias": True, "attention_bias": True},
+        SMOLLM_3 | {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 9},
+        {"model_type": "olmo2", "attention_bias": True},
+        {"model_type": "olmo3", "num_hidden_layers": 5, "rope_scaling": YARN | {"rope_type": "yarn"}},
+        PHI | {"sliding_window": 9, "num_key_value_heads": 2, "partial_rotary_factor": 0.5},
+        PHI
+        | {
+            "rope_scaling": LONGROPE | {"type": "su", "original_max_position_embeddings": 4096},
+            "max_position_embeddings": 8192,
+        },
     ],
 )
 def test_reads_a_config_as_transformers_does(changes):
@@ -112,25 +134,36 @@ def assert_reads_as_transformers(settings):
     ours = ModelConfig.from_hf(settings)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
-        theirs = AutoConfig.from_pretrained(folder)
+        saved = AutoConfig.from_pretrained(folder)
+    theirs = saved.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(theirs)
     stored = {name: StoredTensor(tuple(x.shape), "float32", None) for name, x in model.named_parameters()}
+    stored |= {
+        name: StoredTensor((1,), "float32", None) for name in model.state_dict() if "layer_scalar" in name
+    }
     assert tensor_shapes(ours) == {name: x.shape for name, x in under_llama_names(ours, stored).items()}
     attentions = [layer.self_attn for layer in model.model.layers]
-    assert (ours.head_dim, ours.rms_norm_eps) == (attentions[0].head_dim, theirs.rms_norm_eps)
-    # Mistral's layers take their window from the config as they run.
-    everywhere = theirs.sliding_window if theirs.model_type == "mistral" else None
+    assert [state.dim for state in ours.states] == [attention.head_dim for attention in attentions]
+    assert ours.rms_norm_eps == theirs.rms_norm_eps
+    # These layers take their window from the config as they run.
+    everywhere = theirs.sliding_window if theirs.model_type in ("mistral", "phi3") else None
+    if theirs.model_type == "phi3" and (everywhere or 0) >= ours.max_length:
+        everywhere = None
     windows = [getattr(attention, "sliding_window", everywhere) for attention in attentions]
     assert [layer.window for layer in ours.layers] == windows
     assert (ours.attention_multiplier or ours.head_dim**-0.5) == attentions[0].scaling
-    if model.model.rotary_emb is None:
-        assert ours.rope.kind == "none"
-    else:
-        assert ours.rope.kind == theirs.rope_parameters["rope_type"]
-        assert ours.rope.theta == theirs.rope_parameters["rope_theta"]
+    for index, layer in enumerate(ours.layers):
+        rope = ours.rotation_of(layer).rope
+        if model.model.rotary_emb is None or not getattr(attentions[index], "use_rope", True):
+            assert rope.kind == "none"
+        else:
+            own = theirs.rope_parameters
+            own = own if "rope_type" in own else own[theirs.layer_types[index]]
+            assert (rope.kind, rope.theta) == (own["rope_type"], own["rope_theta"])
+            assert rope.share == own.get("partial_rotary_factor", 1)
     # The new spelling with all defaults written out. Comparing text tells 8 from 8.0, as a fingerprint does.
-    respelled = ModelConfig.from_hf(theirs.to_dict() | {"model_type": ours.model_type})
+    respelled = ModelConfig.from_hf(saved.to_dict())
     assert repr(dataclasses.asdict(respelled)) == repr(dataclasses.asdict(ours))
     assert hash(respelled) == hash(ours)
     return ours
@@ -162,11 +195,29 @@ def test_a_model_of_the_first_release_keeps_its_fingerprint():
     assert json.dumps(part, sort_keys=True) == json.dumps(recorded, sort_keys=True)
 
 
+@pytest.mark.parametrize(
+    ("changes", "kind", "recorded"),
+    [
+        (QWEN2 | {"use_sliding_window": True, "rope_scaling": YARN} | LAYER_TYPES, None, "f7ef115c82b9cfb4"),
+        (QWEN2 | {"model_type": "qwen3"}, "int8", "a27f452e55039023"),
+        (MISTRAL, None, "27662ac08915082a"),
+        (GRANITE | {"logits_scaling": 8}, "fp8", "d5a8d49ee775396d"),
+        (HYBRID, None, "6685167f1c25b1b6"),
+    ],
+)
+def test_later_models_keep_their_fingerprints_too(changes, kind, recorded):
+    config = ModelConfig.from_hf(MINIMAL | changes)
+    assert fingerprint_of(config_part(config.quantized(kind) if kind else config)) == recorded
+
+
 def test_each_feature_changes_the_fingerprint():
     yarns = [{}, {"beta_fast": 16}, {"beta_slow": 2}, {"truncate": False}, {"attention_factor": 1.5}]
     changes = [{}, {"attention_bias": True}, {"mlp_bias": True}, MISTRAL, MISTRAL | {"sliding_window": 9}]
     changes += [{"rope_scaling": YARN | yarn} for yarn in yarns]
     changes += [GRANITE, *(GRANITE | {key: 3} for key in MULTIPLIERS)]
+    changes += [GEMMA_4, GEMMA_4 | {"final_logit_softcapping": 30}, GEMMA_4 | {"attention_k_eq_v": True}]
+    changes += [SMOLLM_3, SMOLLM_3 | {"no_rope_layers": [0, 1]}, PHI, PHI | {"partial_rotary_factor": 0.5}]
+    changes += [PHI | {"rope_scaling": LONGROPE | {"short_factor": [last] * 4}} for last in (1, 2)]
     configs = [ModelConfig.from_hf(MINIMAL | change) for change in changes]
     configs += [configs[0].quantized("int8"), configs[0].quantized("fp8")]
     configs.append(dataclasses.replace(configs[-1], head_scheme=configs[-1].layers[0].o))
@@ -200,6 +251,18 @@ def test_linear_and_yarn_extend_the_length_limit(scaling, limit):
         (HYBRID | {"layer_types": None}, "layer_types.*Mamba"),
         (HYBRID | {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi'"),
         (GRANITE | {"logits_scaling": 0}, "logits_scaling"),
+        (GEMMA_3 | {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        (GEMMA_3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA_3 | {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
+        ({"model_type": "gemma3", "text_config": "gemma"}, "text_config"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input is 256"),
+        (GEMMA_4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers.*share KV"),
+        (GEMMA_4 | {"enable_moe_block": True}, "enable_moe_block.*MoE"),
+        (GEMMA_4 | {"per_layer_config": {"1": {"hidden_size": 8}}}, "per_layer_config"),
+        (GEMMA_4 | {"num_hidden_layers": 3, "per_layer_config": {"0": {"head_dim": 8}}}, "of one kind"),
+        (SMOLLM_3 | {"no_rope_layers": [1]}, "no_rope_layers.*each of 2 layers"),
+        (PHI | {"partial_rotary_factor": 0.4}, "turns 3 of"),
+        (PHI | {"rope_scaling": LONGROPE | {"short_factor": [1]}}, "must have 4 numbers"),
         ({"model_type": ["llama"]}, "model_type"),
         (QWEN2 | {"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
         (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),

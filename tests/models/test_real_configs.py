@@ -1,6 +1,7 @@
 """The values in the config.json files of popular models, read by us and by transformers."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.shapes import tensor_shapes
+from jaxinfer.runtime.device import check_kernel_shapes
 from tests.models.test_config import assert_reads_as_transformers
 
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
@@ -29,6 +31,25 @@ QWEN3 = QWEN2 | {"model_type": "qwen3", "head_dim": 128, "sliding_window": None,
 WINDOWED = {"sliding_window": 4096, "rope_theta": 1e4}
 GRANITE = {"model_type": "granite", "rms_norm_eps": 1e-5, "rope_theta": 1e7, "embedding_multiplier": 12.0}
 GRANITE |= {"attention_multiplier": 0.0078125, "residual_multiplier": 0.22, "logits_scaling": 16.0}
+GEMMA_3 = {
+    "model_type": "gemma3_text",
+    "sliding_window": 1024,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+SMALL_GEMMA_3 = {"model_type": "gemma3_text", "sliding_window": 512}
+GEMMA_4 = {"model_type": "gemma4_text", "sliding_window": 1024, "hidden_size_per_layer_input": 0}
+GEMMA_4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 4, "final_logit_softcapping": 30.0}
+UNIFIED = GEMMA_4 | {"model_type": "gemma4_unified_text", "num_global_key_value_heads": 1}
+OLMO_2 = {"model_type": "olmo2", "rms_norm_eps": 1e-6, "rope_theta": 5e5}
+OLMO_3 = OLMO_2 | {"model_type": "olmo3", "sliding_window": 4096}
+OLMO_3["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+PHI = {"model_type": "phi3", "original_max_position_embeddings": 4096}
+PHI_MINI = PHI | {"partial_rotary_factor": 0.75, "sliding_window": 262144}
+PHI_MINI["rope_scaling"] = {
+    "type": "longrope",
+    "short_factor": [1.0] * 48,
+    "long_factor": [2.0] * 48,
+}  # made up
 
 # Each ends with its size in billions of parameters.
 MODELS = {
@@ -47,6 +68,32 @@ MODELS = {
     "qwen3-14b": (QWEN3, (151936, 5120, 17408, 40, 40, 8, 40960, False), 14.8),
     "qwen3-32b": (QWEN3, (151936, 5120, 25600, 64, 64, 8, 40960, False), 32.8),
     "granite-3.3-8b": (GRANITE, (49159, 4096, 12800, 40, 32, 8, 131072, True), 8.2),
+    "gemma-3-270m": (SMALL_GEMMA_3, (262144, 640, 2048, 18, 4, 1, 32768, True), 0.3),
+    "gemma-3-1b": (SMALL_GEMMA_3, (262144, 1152, 6912, 26, 4, 1, 32768, True), 1.0),
+    "gemma-3-4b": (GEMMA_3, (262208, 2560, 10240, 34, 8, 4, 131072, True), 3.9),
+    "gemma-3-12b": (GEMMA_3, (262208, 3840, 15360, 48, 16, 8, 131072, True), 11.8),
+    "gemma-3-27b": (
+        GEMMA_3 | {"head_dim": 128, "query_pre_attn_scalar": 168},
+        (262208, 5376, 21504, 62, 32, 16, 131072, True),
+        27.0,
+    ),
+    "gemma-4-12b": (UNIFIED, (262144, 3840, 15360, 48, 16, 8, 262144, True), 11.9),
+    "gemma-4-31b": (GEMMA_4, (262144, 5376, 21504, 60, 32, 16, 262144, True), 30.7),
+    "smollm3-3b": (
+        {"model_type": "smollm3", "rope_theta": 5e6},
+        (128256, 2048, 11008, 36, 16, 4, 65536, True),
+        3.1,
+    ),
+    "olmo-2-1b": (OLMO_2, (100352, 2048, 8192, 16, 16, 16, 4096, False), 1.5),
+    "olmo-2-7b": (OLMO_2, (100352, 4096, 11008, 32, 32, 32, 4096, False), 7.3),
+    "olmo-2-13b": (OLMO_2, (100352, 5120, 13824, 40, 40, 40, 4096, False), 13.7),
+    "olmo-2-32b": (OLMO_2, (100352, 5120, 27648, 64, 40, 8, 4096, False), 32.2),
+    "olmo-3-7b": (OLMO_3, (100278, 4096, 11008, 32, 32, 32, 65536, False), 7.3),
+    "olmo-3-32b": (OLMO_3, (100278, 5120, 27648, 64, 40, 8, 65536, False), 32.2),
+    "phi-3-mini": (PHI | {"sliding_window": 2047}, (32064, 3072, 8192, 32, 32, 32, 4096, False), 3.8),
+    "phi-3-medium": (PHI | {"sliding_window": 2047}, (32064, 5120, 17920, 40, 40, 10, 4096, False), 14.0),
+    "phi-4-mini": (PHI_MINI, (200064, 3072, 8192, 32, 24, 8, 131072, True), 3.8),
+    "phi-4": (PHI | {"rope_theta": 250000}, (100352, 5120, 17920, 40, 40, 10, 16384, False), 14.7),
 }
 
 
@@ -63,8 +110,37 @@ def test_reads_it_as_transformers_does(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama-3.2-1b", "llama-3.2-3b", "mistral-7b", "qwen2.5-7b", "qwen2.5-14b", "qwen3-8b", "granite-3.3-8b"],
+    [
+        "llama-3.2-1b",
+        "llama-3.2-3b",
+        "mistral-7b",
+        "qwen2.5-7b",
+        "qwen2.5-14b",
+        "qwen3-8b",
+        "granite-3.3-8b",
+        "gemma-3-12b",
+    ],
 )
 def test_the_shapes_for_dummy_runs_are_the_real_ones(name):
     folder = Path(__file__).parents[2] / "scripts" / "shapes" / name
     assert open_checkpoint(folder).config == ModelConfig.from_hf(settings_of(name))
+
+
+# What the refusal names, for the models that the GPU kernels cannot run.
+LACKING = {"gemma": "GELU", "phi-3-mini": "head_dim", "phi-4-mini": "partial RoPE"}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_gets_gpu_kernels_or_is_told_what_they_lack(name):
+    lacking = next((LACKING[start] for start in LACKING if name.startswith(start)), None)
+    with pytest.raises(ValueError, match=f"{lacking}.*backend='portable'") if lacking else nullcontext():
+        check_kernel_shapes(ModelConfig.from_hf(settings_of(name)))
+
+
+def test_a_multimodal_config_is_read_as_its_text_model():
+    """As published, it leaves out the defaults. Its length includes the scaling of RoPE."""
+    text = GEMMA_3 | {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    whole = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
+    config = assert_reads_as_transformers(whole)
+    assert config == ModelConfig.from_hf(settings_of("gemma-3-4b"))
+    assert config.max_length == 131072

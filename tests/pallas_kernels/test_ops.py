@@ -76,11 +76,21 @@ def test_a_cpu_is_held_to_matmul_kernels_that_sum_alike(dtype):
     assert len({np.asarray(matmul(x[:, :rows], weight))[:, :2].tobytes() for rows in heights}) == 1
 
 
-def test_swiglu(setting):
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_swiglu(setting, activation):
     backend, dtype = setting
+    if activation == "gelu" and backend.name != "portable":
+        pytest.skip("the GPU kernels lack GELU")
     x, layers = normal(0, 1024, 576, dtype=dtype), [projection(seed, 320, 576, dtype) for seed in (1, 3)]
-    expected, ready = reference.swiglu(x, *layers, jnp.float32), [packed(backend, p) for p in layers]
-    check_rows(lambda live, x, w: backend.swiglu(x, *w, live, dtype), expected, TOLERANCE[dtype], x, ready)
+    expected = reference.swiglu(x, *layers, jnp.float32, activation)
+    ready = [packed(backend, p) for p in layers]
+    check_rows(
+        lambda live, x, w: backend.swiglu(x, *w, live, dtype, activation),
+        expected,
+        TOLERANCE[dtype],
+        x,
+        ready,
+    )
 
 
 QUANTIZERS = {
@@ -165,6 +175,24 @@ def test_rms_norm(setting, width):
     x, weight = normal(0, 1024, width, scale=0.01, dtype=dtype), normal(1, width, dtype=dtype)
     expected = reference.rms_norm(jnp.asarray(x), weight, 1e-5)
     check_rows(lambda live, x, w: backend.rms_norm(x, w, 1e-5, live), expected, TOLERANCE[dtype], x, weight)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(1.0, None), (0.0, 0.7)])
+def test_add_norm(setting, offset, scale):
+    backend, dtype = setting
+    if offset and backend.name != "portable":
+        pytest.skip("the GPU kernels lack the offset")
+    both, weights = (
+        normal(0, 1024, 2 * 576, dtype=dtype),
+        (normal(1, 576, dtype=dtype), scale and np.array([scale], dtype)),
+    )
+
+    def op(live, both, weights):
+        return backend.add_norm(*jnp.split(both, 2, axis=1), weights[0], 1e-5, live, offset, weights[1])
+
+    expected = reference.add_norm(*jnp.split(both, 2, axis=1), weights[0], 1e-5, offset, weights[1])
+    check_rows(op, expected, TOLERANCE[dtype], both, weights)
+    assert same_bits(jit(op)(np.int32(0), both, weights), both[:, :576])
 
 
 @pytest.mark.parametrize(("rows", "multiplier"), [(8, 1), (SKIP_PADDING_FROM, 1), (SKIP_PADDING_FROM, 0.263)])

@@ -1,5 +1,7 @@
 """Small seeded checkpoints, saved by transformers, for tests that need no download."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -29,6 +31,32 @@ GRANITE_4 = GRANITE_3 | {
     "shared_intermediate_size": 320,
     "tie_word_embeddings": True,
 }
+SLIDING, FULL = "sliding_attention", "full_attention"
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
+_GEMMA = {"num_attention_heads": 4, "head_dim": 256, "sliding_window": 200, "layer_types": [SLIDING, FULL]}
+GEMMA_3 = _GEMMA | {"model_type": "gemma3_text", "query_pre_attn_scalar": 3000}
+GEMMA_3["rope_parameters"] = {
+    SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    FULL: {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+}
+GEMMA_4 = _GEMMA | {
+    "model_type": "gemma4_text",
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA_4 |= {"num_key_value_heads": 4, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
+SMOLLM_3 = {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": None}
+OLMO_3 = {"model_type": "olmo3", "sliding_window": 200, "layer_types": [SLIDING, FULL], "pad_token_id": None}
+OLMO_3["rope_parameters"] = {SLIDING: {"rope_type": "default", "rope_theta": 1e6}, FULL: YARN}
+# Three quarters of a head turn, as in Phi-4-mini.
+PHI_4 = {"model_type": "phi3", "hidden_size": 768, "head_dim": 128, "pad_token_id": None}
+PHI_4 |= {"original_max_position_embeddings": 32, "tie_word_embeddings": True}
+PHI_4["rope_parameters"] = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 100 for pair in range(48)],
+    "long_factor": [1.09**pair for pair in range(48)],
+}
 BOS, EOS, END_OF_TURN = 256, 257, 258
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
@@ -52,6 +80,7 @@ def byte_tokenizer():
 def save_model(folder, *, seed=0, dtype=torch.bfloat16, tokenizer=True, max_shard_size="5GB", **config):
     """Weights are normals of deviation 1/sqrt(fan-in) and norms are near 1, so every layer matters."""
     settings = {"model_type": "llama", "bos_token_id": BOS, "eos_token_id": EOS} | SHAPE | config
+    settings = copy.deepcopy(settings)  # transformers writes into it
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -61,6 +90,10 @@ def save_model(folder, *, seed=0, dtype=torch.bfloat16, tokenizer=True, max_shar
                 weight.copy_(0.3 * noise)
             else:
                 weight.copy_(1 + 0.1 * noise if weight.ndim == 1 else noise / weight.shape[1] ** 0.5)
+        for layer in model.modules():
+            if hasattr(layer, "layer_scalar"):  # Gemma 4, whose scores only these gains keep small
+                layer.layer_scalar.fill_(0.7)
+                layer.self_attn.q_norm.weight *= 0.1
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     if tokenizer:
