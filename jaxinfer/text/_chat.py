@@ -32,6 +32,15 @@ def with_fixed_date(template: str) -> str:
     return _FIXED_CLOCK + template if "strftime_now" in template else template
 
 
+def tool_schema(tool: Any) -> Any:
+    """A Python function is described as the chat template gets it."""
+    if not callable(tool):
+        return tool
+    from transformers.utils import get_json_schema
+
+    return get_json_schema(tool)
+
+
 def parse_messages(conversation: Any) -> list[Message]:
     """Copies of the messages, each with one string as its content."""
     return [message | {"content": "\n".join(message["content"])} for message in read_messages(conversation)]

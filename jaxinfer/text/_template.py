@@ -6,11 +6,12 @@ A template is a program, so its source says little about either.
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxinfer.text._chat import Message
+from jaxinfer.options.values import refusal
+from jaxinfer.text._chat import Message, tool_schema
 
 Render = Callable[..., str]  # takes messages and the template's variables
 
@@ -30,9 +31,17 @@ class Form:
     one_system_message: bool = False
     object_arguments: bool = True  # whether a tool call's arguments may be an object
     text_arguments: bool = False  # and whether they may be JSON text
+    shows_calls: bool = True  # those in an assistant's `tool_calls`
+    tools_in_system: bool = False  # whether it reads them only from a system message, as JSON text
 
-    def shaped(self, messages: list[Message]) -> list[Message]:
+    def shaped(self, messages: list[Message], tools: Sequence[Any] | None = None) -> list[Message]:
         """From the messages of `read_messages`."""
+        if tools and self.tools_in_system:
+            first, *rest = messages if messages[0]["role"] == "system" else [_said("system", ""), *messages]
+            messages = [
+                {"tools": json.dumps(list(map(_function_of, tools)), ensure_ascii=False)} | first,
+                *rest,
+            ]
         return [self._message(message) for message in messages]
 
     def _message(self, message: Message) -> Message:
@@ -67,8 +76,19 @@ class Form:
         return given if self.text_arguments else {"arguments": given}
 
 
+def _function_of(tool: Any) -> Any:
+    if not isinstance(schema := tool_schema(tool), Mapping):
+        raise refusal("Each of tools", "a function or its description", tool)
+    return schema.get("function", schema)
+
+
 def _said(role: str, text: str = "text") -> Message:
     return {"role": role, "content": [text]}
+
+
+def _tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "text"}}}
+    return {"type": "function", "function": {"name": name, "description": "text", "parameters": parameters}}
 
 
 def _tool_turns(arguments: Any, result: str) -> list[Message]:
@@ -90,9 +110,9 @@ _PROBES = {
 def find_form(render: Render) -> Form:
     """Strings and objects, except where only another form gets a text into the prompt."""
 
-    def shows(form: Form, messages: list[Message]) -> bool:
+    def shows(form: Form, messages: list[Message], tools: Any = None) -> bool:
         try:
-            return _mark(0) in render(form.shaped(messages))
+            return _mark(0) in render(form.shaped(messages, tools), tools=tools)
         except Exception:  # a template can raise anything
             return False
 
@@ -108,16 +128,23 @@ def find_form(render: Render) -> Form:
     as_text = replace(form, object_arguments=False, text_arguments=True)
     if shows(as_text, _tool_turns('{"' + _mark(0), "")[:2]):
         form = replace(as_text, object_arguments=shows(form, _tool_turns({"x": _mark(0)}, "")[:2]))
+    asked, called = _tool_turns({}, "")[:2]
+    called["tool_calls"] = [_renamed(call, _mark(0)) for call in called["tool_calls"]]
+    form = replace(
+        form, shows_calls=any(shows(form, [asked, called], tools) for tools in (None, [_tool("f")]))
+    )
+    in_system, tools = replace(form, tools_in_system=True), [_tool(_mark(0))]
+    if not shows(form, [asked], tools) and shows(in_system, [asked], tools):
+        form = in_system
     return settle(form, "tool")
 
 
 def prompt_with_a_call(render: Render, form: Form) -> str:
     """It shows how the template writes a call of `f`, or at least how it asks for one."""
-    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "text"}}}
-    tool = {"type": "function", "function": {"name": "f", "description": "text", "parameters": parameters}}
+    tools = [_tool("f")]
     for messages in (_tool_turns({"x": "text"}, "text"), [_said("user")]):
         with contextlib.suppress(Exception):  # a template can raise anything
-            return render(form.shaped(messages), tools=[tool])
+            return render(form.shaped(messages, tools), tools=tools)
     return ""
 
 
@@ -144,7 +171,7 @@ def omissions(render: Render, form: Form, messages: list[Message], tools: Any) -
     shown = set(_MARKS.findall(prompt))
     missing = [meaning for index, meaning in enumerate(meanings) if _mark(index) not in shown]
     with contextlib.suppress(Exception):  # one that fails without tools reads them
-        if tools and prompt == render(outline, tools=None):
+        if tools and not form.tools_in_system and prompt == render(outline, tools=None):
             missing.append("tools")
     return list(dict.fromkeys(missing))
 

@@ -95,7 +95,7 @@ class Tokenizer:
         form = self._form_of(template)
         if not re.search("""["']developer["']""", template):
             messages = with_developer_as_system(messages, merge=form.one_system_message)
-        shaped = form.shaped(messages)
+        shaped = form.shaped(messages, tools)
         try:
             render = partial(
                 _render,
@@ -123,6 +123,9 @@ class Tokenizer:
 
     def prompt_with_a_call(self, chat_template: str | None) -> str:
         return self._call_in(with_fixed_date(self.chat_template(chat_template, tools=[{}])))
+
+    def shows_calls(self, chat_template: str | None) -> bool:
+        return self._form_of(with_fixed_date(self.chat_template(chat_template, tools=[{}]))).shows_calls
 
     def _warn(self, text: str) -> None:
         """Python remembers each warning to show it only once, and a server's clients can vary this one."""

@@ -16,7 +16,22 @@ def template(call, between="\n", before="", after=""):
 
 
 _JSON = '{"name": "{{ f.name }}", "KEY": {{ f.arguments | tojson }}}'
+_PYTHON = (
+    "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v | tojson }}{{ ', ' * (not loop.last) }}"
+)
+_PYTHON += "{% endfor %})"
+_GEMMA_VALUE = (
+    """{% macro put(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ '{' }}"""
+    "{% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}{{ ',' * (not loop.last) }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for x in v %}{{ put(x) }}{{ ',' * (not loop.last) }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
 TEMPLATES = {
+    "Gemma4": _GEMMA_VALUE + template("<|tool_call>call:{{ f.name }}{{ put(f.arguments) }}<tool_call|>", ""),
+    "Olmo3": template(_PYTHON, "\n", "<function_calls>", "</function_calls>"),
+    "Pythonic": template(_PYTHON, ", ", "[", "]"),
+    "Phi4Mini": template(_JSON.replace("KEY", "arguments"), ", ", "<|tool_call|>[", "]<|/tool_call|>"),
+    "Functools": template(_JSON.replace("KEY", "arguments"), ", ", "functools[", "]"),
     "Hermes": template("<tool_call>\n" + _JSON.replace("KEY", "arguments") + "\n</tool_call>"),
     "Llama3": template(_JSON.replace("KEY", "parameters")),
     "Mistral": template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", ""),

@@ -1,5 +1,6 @@
 """Tool calls and thoughts: reading them from a reply, however it is cut, and the grammars for them."""
 
+import itertools
 import json
 import random
 import re
@@ -30,11 +31,14 @@ NAMED = {"type": "function", "function": {"name": "count"}}
 
 @pytest.fixture(scope="module")
 def tokenizer(load):
-    """As in real ones, Mistral's and Llama's markers are special, and Qwen's are not."""
+    """As in real ones, Mistral's, Llama's and Gemma's markers are special, and Qwen's are not."""
     source = byte_tokenizer()
     source.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     source.add_tokens(
         ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>"], special_tokens=True
+    )
+    source.add_tokens(
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"], special_tokens=True
     )
     return load(source)
 
@@ -128,6 +132,32 @@ TO_2 = ("count", '{"to": 2}')
                 )
             ],
         ),
+        (
+            "Gemma4",
+            'So.<|tool_call>call:edit{code:<|"|>a "b",}\n<tool_call|><|"|>,'
+            "flags:[1.10,{k:null}],dry:true}<tool_call|>"
+            "<|tool_call>call:count{to:2}<tool_call|>",
+            "So.",
+            [
+                ("edit", '{"code": "a \\"b\\",}\\n<tool_call|>", "flags": [1.10, {"k": null}], "dry": true}'),
+                TO_2,
+            ],
+        ),
+        (
+            "Olmo3",
+            "<function_calls>\nedit(code='it\\'s \\d)', note=None, flags=[True, {'k': \"\\u00e9\"}],)"
+            "\ncount(to=2)\n</function_calls>",
+            "",
+            [("edit", '{"code": "it\'s \\\\d)", "note": null, "flags": [true, {"k": "\\u00e9"}]}'), TO_2],
+        ),
+        ("Pythonic", " [count(to=2), edit()]\n", "", [TO_2, ("edit", "{}")]),
+        ("Phi4Mini", '<|tool_call|>[{"name": "count", "arguments": {"to": 2}}]', "", [TO_2]),
+        (
+            "Functools",
+            'Use functools. functools[{"name": "count", "arguments": {"to": 2}}]',
+            "Use functools.",
+            [TO_2],
+        ),
         ("QwenXml", xml(code=3, line="x", note=4), "", [("edit", '{"code": "3", "line": "x", "note": "4"}')]),
     ],
 )
@@ -154,6 +184,14 @@ def test_calls_come_out_as_they_were_written(tokenizer, format, text, content, c
         ("Mistral", '[TOOL_CALLS]edit[ARGS]{"line": '),
         ("MistralList", '[TOOL_CALLS][{"name": "edit", "arguments": {}}, {"na'),
         ("QwenXml", xml(code="a")[:-35]),
+        ("Gemma4", '<|tool_call>call:edit{code:<|"|>cut o'),
+        ("Gemma4", "<|tool_call>call:edit{line:1,line:2}<tool_call|>"),
+        ("Gemma4", "<|tool_call>call:edit{flags:" + "[" * 2000),
+        ("Olmo3", "<function_calls>edit(3)</function_calls>"),
+        ("Olmo3", "<function_calls>edit(line=len('a'))</function_calls>"),
+        ("Olmo3", "<function_calls>edit(code='\\ud800')</function_calls>"),
+        ("Pythonic", "[print(end='')]"),
+        ("Pythonic", "[] is empty"),
     ],
     ids=lambda value: value[:40],
 )
@@ -336,13 +374,17 @@ def test_a_grammar_allows_just_what_was_asked_for(tokenizer, grammars, format, o
     replies = {name: written(tokenizer, format, some) for name, some in calls.items()}
     replies |= {"text": "No <b>call</b>.\n", "answer": "[1]"}
     expected = set(allowed.split()) - ({"two"} if format == "Llama3" else set())
+    if format == "Pythonic" and not own:  # its text cannot begin as a call does
+        expected -= {"answer"}
     for parser, thoughts in [
         (None, ""),
         ("qwen3", ""),
         ("qwen3", f"<think>{replies['unknown']}</think>\n\n"),
     ]:
         form = form_of(tokenizer, format, reasoning_parser=parser, **options)
-        thoughts = re.sub(r"\[TOOL_CALLS\]|\[ARGS\]", "", thoughts)  # special tokens are no text
+        thoughts = re.sub(
+            r"\[TOOL_CALLS\]|\[ARGS\]|<\|tool_call>|<tool_call\|>", "", thoughts
+        )  # special tokens are no text
         found = {
             name for name, text in replies.items() if accepts(tokenizer, grammars, form, thoughts + text, own)
         }
@@ -411,3 +453,67 @@ def test_xml_refuses_by_name_what_it_cannot_enforce(tokenizer):
     tools = [{"name": "f", "parameters": {"properties": {"a": {}}, "minProperties": 1}}]
     with pytest.raises(ValueError, match="minProperties"):
         form_of(tokenizer, "QwenXml", tools=tools, tool_choice="required").constrain(SamplingParams())
+
+
+@pytest.mark.parametrize("format", ["Gemma4", "Olmo3"])
+@pytest.mark.parametrize("required", [[], ["c"]])
+def test_a_grammar_takes_a_models_own_form_with_any_optional_arguments(tokenizer, grammars, format, required):
+    values = {"a": 'x"\n', "b": [{"k": "y"}, {}], "c": {"free": [1, "z"]}, "d": None}
+    row = {"type": "object", "properties": {"k": {"type": "string"}}}
+    properties = {
+        "a": {"type": "string"},
+        "b": {"type": "array", "items": row},
+        "c": {},
+        "d": {"type": ["string", "null"]},
+    }
+    tools = [{"name": "f", "parameters": {"properties": properties, "required": required}}]
+    form = form_of(tokenizer, format, tools=tools, tool_choice="required")
+    for keys in itertools.chain(*(itertools.combinations(values, size) for size in range(5))):
+        text = written(tokenizer, format, [("f", arguments := {key: values[key] for key in keys})])
+        assert accepts(tokenizer, grammars, form, text) == (set(required) <= set(keys)), text
+        assert parse(tokenizer, form, text)[2] == [("f", json.dumps(arguments))]
+
+
+def test_gemmas_reply_is_read_as_transformers_reads_it(tokenizer, grammars):
+    parsing = pytest.importorskip("transformers.utils.chat_parsing")
+    call = {
+        "open_pattern": r"<\|tool_call>call:(?P<name>\w+)",
+        "close": "<tool_call|>",
+        "repeats": True,
+        "content": "json",
+    }
+    call["content_args"] = {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}
+    call["transform"] = {"name": "{name}", "arguments": "{content}"}
+    fields = {"thinking": {"open": "<|channel>thought\n", "close": "<channel|>"}, "tool_calls": call}
+    calls = [("paint", {"colour": "red", "wet": True}), ("count", {"to": 2})]
+    text = "<|channel>thought\nHm.\n<channel|>" + written(tokenizer, "Gemma4", calls)
+    theirs = parsing.parse_response(text, {"start_anchor": "assistant: ", "fields": fields}, prefix="")
+    form = form_of(tokenizer, "Gemma4", reasoning_parser="gemma4", tool_choice="required")
+    thoughts, _, ours = parse(tokenizer, form, text)
+    ours = [{"name": name, "arguments": json.loads(arguments)} for name, arguments in ours]
+    assert theirs == {"thinking": thoughts, "tool_calls": ours}
+    assert accepts(tokenizer, grammars, form, text)
+
+
+_CONTENT_ONLY = "{% for m in messages %}{{ m.role }}: {{ m.content }}TOOLS<|end|>{% endfor %}"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("format", "template"),
+    [
+        (
+            "Hermes",
+            '{{ tools }} <tool_call>{"name": ...} ' + _CONTENT_ONLY.replace("TOOLS", ""),
+        ),  # as SmolLM3's
+        ("Phi4Mini", _CONTENT_ONLY.replace("TOOLS", "{% if m.tools %}<|tool|>{{ m.tools + '' }}{% endif %}")),
+    ],
+)
+def test_a_template_that_shows_only_content_still_gets_tools_and_calls(tokenizer, format, template):
+    options = dict.fromkeys(("variables", "tool_choice", "tool_call_parser", "reasoning_parser"))
+    options |= {"add_generation_prompt": True, "continue_final_message": False, "parallel_tool_calls": True}
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "count", "arguments": '{"to": 2}'}}]}
+    chat = Chat(tokenizer, chat_template=template, tools=[COUNT], **options)
+    prompt = chat.render([*HELLO, call, {"role": "tool", "content": "1, 2"}])
+    assert f"assistant: {written(tokenizer, format, [('count', {'to': 2})])}<|end|>tool: 1, 2" in prompt
+    assert "maximum" in prompt

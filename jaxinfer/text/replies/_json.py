@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 from jaxinfer.options.values import as_text
 
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def _no_constant(word: str) -> NoReturn:
@@ -37,7 +38,7 @@ def value_at(text: str, at: int) -> tuple[str, int]:
         raise ValueError("too deep") from None
     # Where Python gives up depends on the caller's stack, and no reply may.
     level = [value]
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         if not (level := [child for item in level for child in _children(item)]):
             return text[start:end], end
     raise ValueError("too deep")

@@ -16,6 +16,7 @@ class MarkedText:
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams, markers: Sequence[str]
     ) -> None:
         pieces, skips = tokenizer.pieces, params.skip_special_tokens
+        markers = [marker[: marker.find(">") + 1] or marker for marker in markers]  # less a word after a tag
         ids = {pieces.backend.token_to_id(marker): marker for marker in markers}
         self._skipped = {token: marker for token, marker in ids.items() if skips and token in pieces.special}
         self._stream = TextStream(pieces, prompt_ids, skips)

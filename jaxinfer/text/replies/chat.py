@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxinfer.options.structured import StructuredOutputsParams, as_structured_outputs
 from jaxinfer.options.values import as_bool, refusal
-from jaxinfer.text._chat import parse_messages, read_messages, with_both_names_for_thoughts
+from jaxinfer.text._chat import Message, parse_messages, read_messages, with_both_names_for_thoughts
 from jaxinfer.text.replies.form import ReplyForm
 from jaxinfer.text.replies.formats import CallFormat, find_format
 from jaxinfer.text.replies.names import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -49,6 +49,8 @@ class Chat:
         """`constraint` is the request's `structured_outputs`."""
         if self.reasoning_parser:
             conversation = with_both_names_for_thoughts(conversation)
+        if (format := self._calls[1]) and not self.tokenizer.shows_calls(self.chat_template):
+            conversation = [_with_calls_as_text(message, format) for message in read_messages(conversation)]
         if constraint is not None and (tools := self._calls[0]) and not tools.required:
             conversation = _asking_for(as_structured_outputs("structured_outputs", constraint), conversation)
         return self.tokenizer.render_chat(
@@ -84,6 +86,23 @@ class Chat:
         if not format:
             raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
         return tools, format
+
+
+def _with_calls_as_text(message: Message, format: CallFormat) -> Message:
+    """SmolLM3's and Phi-4-mini's templates show only content, so a model would not see what it has called."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        arguments = function.get("arguments") or "{}"
+        arguments = (
+            arguments
+            if isinstance(arguments, str)
+            else json.dumps(arguments, ensure_ascii=False, default=repr)
+        )
+        calls.append(f'{{"name": {json.dumps(str(function.get("name")))}, "arguments": {arguments}}}')
+    if not (text := calls and format.write(calls)):
+        return message
+    return message | {"content": [*filter(None, message["content"]), text], "tool_calls": None}
 
 
 def _asking_for(answer: StructuredOutputsParams, conversation: Conversation) -> Conversation:

@@ -7,16 +7,18 @@ import hashlib
 import re
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxinfer.outputs import FunctionCall
-from jaxinfer.text.replies import _tags, _xml
+from jaxinfer.text.replies import _literals, _tags, _xml
 from jaxinfer.text.replies._json import after, members_at, next_is, string_of, to_json, value_at, whole_value
 from jaxinfer.text.replies._tags import Part
 from jaxinfer.text.replies.tools import Schema, Tools
 from jaxinfer.text.tokenizer import Tokenizer
 
 Read = tuple[list[FunctionCall], int]  # the calls, and where their text ends
+
+_PYTHON_CALL = re.compile(r"\s*([\w.-]+)\(")
 
 
 class CallFormat(ABC):
@@ -41,6 +43,10 @@ class CallFormat(ABC):
     def text_or_calls(self, tools: Tools) -> Part:
         return _tags.amid_text(self._each(tools), self.OPENERS[0], tools.parallel)
 
+    def write(self, calls: Sequence[str]) -> str | None:
+        """From JSON objects, if some template with this format leaves earlier calls out of the prompt."""
+        return None
+
     def call_id(self, source: bytes) -> str:
         return "call_" + hashlib.sha256(source).hexdigest()[:24]
 
@@ -61,6 +67,9 @@ class Hermes(CallFormat):
 
     def tag(self, name: str, schema: Schema) -> Part:
         return _json_tag("<tool_call>\n", name, "arguments", schema, "\n</tool_call>")
+
+    def write(self, calls: Sequence[str]) -> str:
+        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
 
 
 class QwenXml(CallFormat):
@@ -109,11 +118,7 @@ class Mistral(CallFormat):
         if named := self._NAME.match(text, at):
             arguments, at = value_at(text, named.end())
             return [FunctionCall(named[1], _object(arguments))], at
-        calls: list[FunctionCall] = []
-        while not (calls and next_is("]", text, at)):
-            call, at = _json_call(text, after("," if calls else r"\[", text, at))
-            calls.append(call)
-        return calls, after(r"\]", text, at)
+        return _json_calls(text, at)
 
     def tag(self, name: str, schema: Schema) -> Part:
         return _tags.tag(f"[TOOL_CALLS]{name}[ARGS]", _tags.json_value(schema), "")
@@ -139,11 +144,98 @@ class MistralList(Mistral):
         return _tags.amid_text([self.only_calls(tools)], "[TOOL_CALLS]", several=False)
 
 
+class Gemma4(CallFormat):
+    SIGN, OPENERS, CLOSER, SEPARATOR = r"<\|tool_call>call:f\{", ("<|tool_call>",), "<tool_call|>", ""
+    MARKERS = (CLOSER, _literals.GEMMA_QUOTE)
+    _HEAD = re.compile(r"<\|tool_call>\s*call:([^\s{<]+)\s*\{")
+
+    def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
+        if not (head := self._HEAD.match(text, at)):
+            raise ValueError("not a call")
+        arguments, at = _literals.object_at(text, head.end(), ":", "}")
+        return [FunctionCall(head[1], arguments)], self._closed(text, at, ended)
+
+    def tag(self, name: str, schema: Schema) -> Part:
+        return _tags.tag(f"<|tool_call>call:{name}", _literals.gemma_object(name, schema), self.CLOSER)
+
+
+class _Grouped(CallFormat):
+    """One opener serves all of a reply's calls."""
+
+    BRACKETS = "", ""  # around them, inside the opener and the closer
+
+    def only_calls(self, tools: Tools) -> Part:
+        begin, end = self.OPENERS[0] + self.BRACKETS[0], self.BRACKETS[1] + self.CLOSER
+        return _tags.tag(begin, super().only_calls(tools), end)
+
+    def text_or_calls(self, tools: Tools) -> Part:
+        return _tags.amid_text([self.only_calls(tools)], self.OPENERS[0], several=False)
+
+
+class Phi4Mini(_Grouped):
+    SIGN, OPENERS, CLOSER = r"<\|tool\|>\[|<\|tool_call\|>\[", ("<|tool_call|>",), "<|/tool_call|>"
+    MARKERS, BRACKETS, SEPARATOR = (CLOSER,), ("[", "]"), ", "
+
+    def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
+        calls, at = _json_calls(text, at + len(self.OPENERS[0].removesuffix("[")))
+        return calls, self._closed(text, at, ended) if self.CLOSER else at
+
+    def tag(self, name: str, schema: Schema) -> Part:
+        return _json_tag("", name, "arguments", schema, "")
+
+    def write(self, calls: Sequence[str]) -> str:
+        return self.OPENERS[0] + ", ".join(calls).join(self.BRACKETS) + self.CLOSER
+
+
+class Functools(Phi4Mini):
+    """What vLLM's template for Phi-4-mini asks for."""
+
+    SIGN, OPENERS, CLOSER, BRACKETS = r"functools\[", ("functools[",), "", ("", "]")
+
+
+class Olmo3(_Grouped):
+    SIGN, OPENERS, CLOSER = r"<function_calls>\s*f\(", ("<function_calls>",), "</function_calls>"
+    MARKERS = (CLOSER,)
+
+    def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
+        calls, at = [], at + len(self.OPENERS[0])
+        while not calls or _PYTHON_CALL.match(text, at):
+            call, at = _python_call(text, at)
+            calls.append(call)
+        return calls, self._closed(text, at, ended)
+
+    def tag(self, name: str, schema: Schema) -> Part:
+        return _python_tag(name, schema)
+
+
+class Pythonic(_Grouped):
+    """A list of Python's calls, as Gemma 3 and Llama write them if a template asks."""
+
+    SIGN, OPENERS, BRACKETS, SEPARATOR, LEADS = r"\[f\(x=", ("[",), ("", "]"), ", ", True
+
+    def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
+        calls, at = _literals.items_at(text, at + 1, "]", lambda at: _python_call(text, at))
+        if not calls or not all(tools.named(call.name) for call in calls):  # it may be an answer
+            raise ValueError("no such function")
+        return calls, at
+
+    def tag(self, name: str, schema: Schema) -> Part:
+        return _python_tag(name, schema)
+
+    def text_or_calls(self, tools: Tools) -> Part:
+        return _tags.one_of(self.only_calls(tools), _tags.regex(r"\s*[^\s\[](.|\n)*"))
+
+
+_KINDS = QwenXml, Hermes, Mistral, MistralList, Llama3, Gemma4, Olmo3, Phi4Mini, Functools, Pythonic
 _BY_NAME: dict[str, Callable[[], CallFormat]] = {
+    "gemma4": Gemma4,
     "granite4": Hermes,
     "hermes": Hermes,
     "llama3_json": Llama3,
     "mistral": MistralList,
+    "olmo3": Olmo3,
+    "phi4_mini_json": Phi4Mini,
+    "pythonic": Pythonic,
     "qwen3_coder": QwenXml,
     "qwen3_xml": QwenXml,
 }
@@ -153,13 +245,31 @@ def find_format(tokenizer: Tokenizer, chat_template: str | None, parser: str | N
     """The one that `parser` names, or else the one in which the template shows a call."""
     if parser == "mistral" and tokenizer.pieces.backend.token_to_id("[ARGS]") is not None:
         return Mistral()
-    if parser:
+    if parser and parser != "phi4_mini_json":
         return _BY_NAME[parser]()
-    prompt, kinds = (
-        tokenizer.prompt_with_a_call(chat_template),
-        (QwenXml, Hermes, Mistral, MistralList, Llama3),
-    )
-    return next((kind() for kind in kinds if re.search(kind.SIGN, prompt)), None)
+    prompt = tokenizer.prompt_with_a_call(chat_template)
+    if parser:
+        return Functools() if re.search(Functools.SIGN, prompt) else _BY_NAME[parser]()
+    return next((kind() for kind in _KINDS if re.search(kind.SIGN, prompt)), None)
+
+
+def _python_call(text: str, at: int) -> tuple[FunctionCall, int]:
+    if not (head := _PYTHON_CALL.match(text, at)):
+        raise ValueError("not a call")
+    arguments, at = _literals.object_at(text, head.end(), "=", ")")
+    return FunctionCall(head[1], arguments), at
+
+
+def _python_tag(name: str, schema: Schema) -> Part:
+    return _tags.tag(f"{name}(", _literals.keywords(name, schema), ")")
+
+
+def _json_calls(text: str, at: int) -> Read:
+    calls: list[FunctionCall] = []
+    while not (calls and next_is("]", text, at)):
+        call, at = _json_call(text, after("," if calls else r"\[", text, at))
+        calls.append(call)
+    return calls, after(r"\]", text, at)
 
 
 def _json_call(text: str, at: int) -> tuple[FunctionCall, int]:

@@ -1,9 +1,22 @@
 """vLLM's names for the parsers. It imports nothing, so that flags are checked quickly."""
 
-TOOL_CALL_PARSERS = ("granite4", "hermes", "llama3_json", "mistral", "qwen3_coder", "qwen3_xml")
+TOOL_CALL_PARSERS = (
+    "gemma4",
+    "granite4",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "olmo3",
+    "phi4_mini_json",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_xml",
+)
 # With the markers that open and close thoughts.
 REASONING_PARSERS = {
     "deepseek_r1": ("<think>", "</think>"),
+    "gemma4": ("<|channel>thought", "<channel|>"),
     "mistral": ("[THINK]", "[/THINK]"),
+    "olmo3": ("<think>", "</think>"),
     "qwen3": ("<think>", "</think>"),
 }

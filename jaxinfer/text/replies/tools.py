@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxinfer.options.values import as_bool, as_text, refusal
+from jaxinfer.text._chat import tool_schema
 
 Schema = Mapping[str, Any]
 
@@ -80,10 +81,7 @@ def _chosen(functions: list[Function], choices: Sequence[Any]) -> list[Function]
 
 
 def _read_function(place: str, tool: Any) -> Function:
-    if callable(tool):  # as the chat template gets it
-        from transformers.utils import get_json_schema
-
-        tool = get_json_schema(tool)
+    tool = tool_schema(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise refusal(

@@ -1,0 +1,158 @@
+"""Gemma, SmolLM3, OLMo and Phi with the other features. test_families.py compares them with transformers."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from convert.conversion import convert
+from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.checkpoint.tensors import StoredTensor, under_llama_names
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.quantization import Scheme
+from tests.contract.speculation.heads import TAPS, eagle1, eagle3, save_head
+from tests.contract.test_accuracy import check_float32, our_logprobs, their_logprobs
+from tests.contract.test_families import FAMILIES, NEWER, assert_invariant, subject_of
+from tests.contract.test_granite import identity, load
+from tests.support.helpers import random_ids, small_llm
+from tests.support.tiny import PHI_4, SHAPE, save_model
+from tests.support.tiny_w8a8 import settings_for
+from tests.training import test_policy_gradients as gradients
+from tests.training.rollouts import FILTERED, PROMPTS, roll_out
+from tests.training.test_policy_bits import assert_same_bits
+
+exhaustive = pytest.mark.exhaustive
+
+
+def families(*always):
+    return pytest.mark.parametrize(
+        "family", [pytest.param(name, marks=() if name in always else exhaustive) for name in NEWER]
+    )
+
+
+@pytest.fixture
+def model(tmp_path, family):
+    return save_model(tmp_path / "model", tokenizer=False, **FAMILIES[family])
+
+
+@families("phi 4")
+@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=exhaustive)])
+def test_every_source_of_weights_gives_the_same_model(model, family, tmp_path, quantization):
+    source = save_model(tmp_path / "source", seed=1, tokenizer=False, **FAMILIES[family])
+    convert(source, converted := tmp_path / "converted", quantize=quantization)
+    expected, llm = identity(load(converted)), load(model, quantization=quantization)
+    assert identity(llm)[1] != expected[1]
+    streamed = iter(AutoModelForCausalLM.from_pretrained(source).state_dict().items())
+    for update in (source, converted, load_file(Path(source, "model.safetensors")), streamed):
+        llm.update_weights(model)
+        llm.update_weights(update)
+        assert identity(llm) == expected
+
+
+@families()
+def test_w8a8_is_near_the_float_model_and_invariant(model, tmp_path):
+    convert(model, tmp_path / "converted", quantize="int8")
+    subject = subject_of(str(tmp_path / "converted"), thorough=False)
+    tokens, ours = our_logprobs(subject.llm, random_ids(0, 100))
+    assert np.abs(ours - their_logprobs(model, "float32", tokens)).mean() < 0.1
+    assert_invariant(subject)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@families("olmo 3")
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), pytest.param(2, 2, marks=exhaustive)])
+def test_ranks_give_one_devices_bits(model, tensor, context):
+    sharded = load(model, tensor_parallel_size=tensor, decode_context_parallel_size=context)
+    assert identity(sharded) == identity(load(model))
+
+
+@families()
+@pytest.mark.parametrize("method", ["draft_model", "ngram", "eagle", "eagle3"])
+def test_speculation_changes_no_bit(model, family, tmp_path, method):
+    drafts = {"method": method, "num_speculative_tokens": 1, "adaptive": False}
+    if method == "draft_model":
+        drafts["model"] = model
+    elif method == "ngram":
+        drafts["prompt_lookup_min"] = 1
+    elif family == "phi 4":
+        pytest.skip("the tiny heads have another width")
+    else:
+        drafts["model"] = save_head(
+            tmp_path, *(eagle1(embedding=False) if method == "eagle" else eagle3(**TAPS))
+        )
+    llm = load(model, speculative_config=drafts)
+    assert identity(llm) == identity(load(model))
+    assert llm.stats.drafted_tokens > 0
+    assert method != "draft_model" or llm.stats.accepted_tokens > 0
+
+
+@pytest.mark.gpu_families
+@families("gemma 4")
+def test_the_policy_gives_the_rollouts_bits(model):
+    llm = load(model, logprobs_mode="processed_logprobs", max_num_batched_tokens=256)
+    policy, rollouts = llm.policy(), roll_out(llm, PROMPTS[1:], FILTERED)
+    batch = rollouts.pack(policy)
+    assert_same_bits(batch, policy.logprobs(policy.weights(), batch), rollouts)
+
+
+@families("gemma 4")
+def test_the_policy_gives_transformers_gradients(family, tmp_path):
+    window = {"sliding_window": 100} if "sliding_window" in FAMILIES[family] else {}
+    model = save_model(tmp_path, tokenizer=False, **FAMILIES[family] | window)
+    ours, _ = gradients.ours(small_llm(model, dtype="float32", logprobs_mode="processed_logprobs"), 0)
+    scalars = [ours.pop(name) for name in list(ours) if name.endswith("layer_scalar")]
+    assert not np.any(scalars)
+    stored = {
+        name: StoredTensor(x.shape, "float32", x.copy)
+        for name, x in gradients.theirs(model, "float32", 0)[0].items()
+    }
+    theirs = {name: x.read() for name, x in under_llama_names(open_checkpoint(model).config, stored).items()}
+    assert gradients.largest_error(ours, theirs) < 1e-4
+
+
+def test_longrope_has_one_table_whatever_the_engines_length(tmp_path):
+    """So it differs from transformers up to original_max_position_embeddings, unless it is cut to that."""
+    model, prompt = save_model(tmp_path, tokenizer=False, **PHI_4), random_ids(0, 7)
+    llm, short = (load(model, dtype="float32", max_model_len=length) for length in (1280, 32))
+    assert short.fingerprint == llm.fingerprint
+    tokens, ours = our_logprobs(llm, prompt)
+    assert our_logprobs(short, prompt)[1].tobytes() == ours.tobytes()
+    assert np.abs(ours - their_logprobs(model, "float32", tokens)).max() > 0.01
+    cut = {"max_position_embeddings": 32, "rope_scaling": {"factor": 2048 / 32}}
+    check_float32(load(model, dtype="float32", max_model_len=32, hf_overrides=cut), model, prompt)
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+@pytest.mark.parametrize(("family", "model_type"), [("gemma 3", "gemma3"), ("gemma 4", "gemma4")])
+def test_a_multimodal_checkpoint_is_its_text_model(model, tmp_path, model_type):
+    text = AutoModelForCausalLM.from_pretrained(model)
+    config = AutoConfig.for_model(model_type, text_config=text.config.to_dict(), vision_config=VISION)
+    whole = AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(folder := tmp_path / "whole")
+    assert any("vision_tower" in name for name in load_file(folder / "model.safetensors"))
+    convert(folder, tmp_path / "converted")
+    expected = open_checkpoint(model)
+    for checkpoint in map(open_checkpoint, (folder, tmp_path / "converted")):
+        assert checkpoint.config == expected.config
+        assert all(np.array_equal(x, checkpoint.tensors()[name]) for name, x in expected.tensors().items())
+    llm = load(folder)
+    before = llm.fingerprint
+    llm.update_weights(iter(whole.state_dict().items()))
+    assert llm.fingerprint == before
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model", "model.language_model"])
+def test_a_multimodal_quantization_config_names_modules_in_its_own_way(prefix):
+    ignore = ["re:.*vision_tower.*", "re:.*lm_head", f"{prefix}.layers.1.mlp.down_proj"]
+    settings = {"model_type": "gemma3", "text_config": SHAPE | FAMILIES["gemma 3"]}
+    config = ModelConfig.from_hf(
+        settings | {"quantization_config": settings_for({"Linear": Scheme("int8")}, ignore)}
+    )
+    assert [layer.down for layer in config.layers] == [Scheme("int8"), None]
