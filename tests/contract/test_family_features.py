@@ -18,11 +18,11 @@ from tests.contract.speculation.heads import TAPS, eagle1, eagle3, save_head
 from tests.contract.test_accuracy import check_float32, our_logprobs, their_logprobs
 from tests.contract.test_families import FAMILIES, NEWER, assert_invariant, subject_of
 from tests.contract.test_granite import identity, load
-from tests.support.helpers import random_ids, small_llm
+from tests.support.helpers import params, random_ids, small_llm
 from tests.support.tiny import PHI_4, SHAPE, save_model
 from tests.support.tiny_w8a8 import settings_for
 from tests.training import test_policy_gradients as gradients
-from tests.training.rollouts import FILTERED, PROMPTS, roll_out
+from tests.training.rollouts import roll_out
 from tests.training.test_policy_bits import assert_same_bits
 
 exhaustive = pytest.mark.exhaustive
@@ -90,11 +90,13 @@ def test_speculation_changes_no_bit(model, family, tmp_path, method):
     assert method != "draft_model" or llm.stats.accepted_tokens > 0
 
 
-@pytest.mark.gpu_families
-@families("gemma 4")
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=pytest.mark.gpu_families if name == "gemma 4" else exhaustive) for name in NEWER],
+)
 def test_the_policy_gives_the_rollouts_bits(model):
-    llm = load(model, logprobs_mode="processed_logprobs", max_num_batched_tokens=256)
-    policy, rollouts = llm.policy(), roll_out(llm, PROMPTS[1:], FILTERED)
+    llm, prompts = load(model), [random_ids(0, 210), [5]]
+    policy, rollouts = llm.policy(), roll_out(llm, prompts, params(temperature=1, seed=0))
     batch = rollouts.pack(policy)
     assert_same_bits(batch, policy.logprobs(policy.weights(), batch), rollouts)
 

@@ -34,6 +34,7 @@ GRANITE_4 = GRANITE_3 | {
 SLIDING, FULL = "sliding_attention", "full_attention"
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
 _GEMMA = {"num_attention_heads": 4, "head_dim": 256, "sliding_window": 200, "layer_types": [SLIDING, FULL]}
+_GEMMA["pad_token_id"] = None  # whose embedding would get no gradient in transformers
 GEMMA_3 = _GEMMA | {"model_type": "gemma3_text", "query_pre_attn_scalar": 3000}
 GEMMA_3["rope_parameters"] = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
