@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -22,11 +24,12 @@ from jaxinfer.system.files import write_whole
 
 T = TypeVar("T")
 
-FORMAT, VERSION = "jaxinfer-kv", "1"
+FORMAT, VERSION = "jaxinfer-kv", "2"
+READABLE = ("1", VERSION)  # version 1 is version 2 with no state but `kv`
 BLOCK = 64  # positions to a digest, whatever the page size
 _KV_DTYPES: dict[str, np.dtype] = {"BF16": np.dtype(ml_dtypes.bfloat16), "F32": np.dtype(np.float32)}
 _DTYPES: dict[str, np.dtype] = _KV_DTYPES | {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}
-_TENSORS = ("token_ids", "kv", "block_digests")
+_TENSORS = ("token_ids", "kv", "block_digests")  # every file has these
 
 
 def bits_of(values: np.ndarray) -> np.ndarray:
@@ -42,41 +45,57 @@ class KVBundle:
     fingerprint_parts: dict[str, Any] = field(repr=False)
     token_ids: np.ndarray = field(repr=False)
     kv: np.ndarray = field(repr=False)  # [blocks, layers, 2, kv_heads, BLOCK, dim], zero past the prompt
-    block_digests: np.ndarray = field(repr=False)  # [blocks, 16] bytes
+    block_digests: np.ndarray = field(repr=False)  # 16 bytes for each block of each of `states`, in order
+    # `kv` has the layers that are shaped like the first, and these have any others.
+    other_states: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        for name in _TENSORS:
-            getattr(self, name).flags.writeable = False
+        for tensor in self._tensors().values():
+            tensor.flags.writeable = False
+
+    @property
+    def states(self) -> Mapping[str, np.ndarray]:
+        """A tensor for each kind of layer state: `kv`, and then the others by name."""
+        return MappingProxyType({"kv": self.kv} | dict(sorted(self.other_states.items())))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.states.values())
 
     @classmethod
     def seal(
-        cls, token_ids: Sequence[int] | np.ndarray, kv: np.ndarray, fingerprint: str, parts: Mapping[str, Any]
+        cls,
+        token_ids: Sequence[int] | np.ndarray,
+        kv: np.ndarray | Mapping[str, np.ndarray],
+        fingerprint: str,
+        parts: Mapping[str, Any],
     ) -> "KVBundle":
-        """Takes `kv` over, and computes its digests."""
+        """Takes `kv` over, or several states by name, and computes the digests."""
         tokens, parts = np.array(token_ids, np.int32), json.loads(json.dumps(parts))
-        blocks = np.array([list(digest) for digest in _for_each_block(_block_digest, kv)], np.uint8)
-        return cls(
-            _digest(fingerprint, parts, tokens, kv, blocks), fingerprint, dict(parts), tokens, kv, blocks
-        )
+        others = dict(sorted(kv.items())) if isinstance(kv, Mapping) else {"kv": kv}
+        first = others.pop("kv")
+        states = {"kv": first} | others
+        blocks = np.array([list(digest) for digest in _for_each_block(_block_digest, states)], np.uint8)
+        digest = _digest(fingerprint, parts, tokens, states, blocks)
+        return cls(digest, fingerprint, dict(parts), tokens, first, blocks, others)
 
     def verify(self, name: str = "The KV bundle") -> None:
         """Refuses a bundle that is not what was exported, or that no cache may hold."""
-        tokens, kv, digests = self.token_ids, self.kv, self.block_digests
+        tokens, states, digests = self.token_ids, self.states, self.block_digests
         blocks = -(-tokens.size // BLOCK)
         if not (
             (tokens.ndim, tokens.dtype) == (1, np.int32)
-            and (digests.shape, digests.dtype) == ((blocks, 16), np.uint8)
-            and (kv.ndim, kv.shape[::2]) == (6, (blocks, 2, BLOCK))
-            and kv.dtype in _KV_DTYPES.values()
-            and kv.size
+            and (digests.shape, digests.dtype) == ((blocks * len(states), 16), np.uint8)
+            and all(_is_paged_kv(kv, blocks) for kv in states.values())
             and isinstance(self.fingerprint_parts, dict)
         ):
             raise _damaged(name, "its tensors have the wrong shapes or types")
-        if _digest(self.fingerprint, self.fingerprint_parts, tokens, kv, digests) != self.digest:
+        if _digest(self.fingerprint, self.fingerprint_parts, tokens, states, digests) != self.digest:
             raise _damaged(name, "its tokens, fingerprint or block digests do not match its digest")
-        found = _for_each_block(lambda block: (_block_digest(block), _is_finite(block[:, 1])), kv)
+        found = _for_each_block(lambda block: (_block_digest(block), _is_finite(block[:, 1])), states)
         for index, (digest, finite) in enumerate(found):
-            positions = f"positions {index * BLOCK} to {min(len(tokens), (index + 1) * BLOCK) - 1}"
+            first = index % blocks * BLOCK
+            positions = f"positions {first} to {min(len(tokens), first + BLOCK) - 1}"
             if digest != digests[index].tobytes():
                 raise _damaged(name, f"the KV of {positions} does not match its digest")
             if not finite:  # it would reach the page's next owner, since zero times NaN is NaN
@@ -104,7 +123,7 @@ class KVBundle:
         with _reading(name), safetensors.safe_open(source, "numpy", backend="pread") as file:
             metadata = _checked_metadata(name, file.metadata())
             _check_dtypes(name, {key: file.get_slice(key).get_dtype() for key in file.offset_keys()})
-            tensors = {key: file.get_tensor(key) for key in _TENSORS}
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
         return cls._assemble(name, metadata, tensors)
 
     @classmethod
@@ -125,22 +144,26 @@ class KVBundle:
     def _assemble(cls, name: str, metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> "KVBundle":
         try:
             parts = json.loads(metadata["fingerprint_parts"])
-            bundle = cls(metadata["digest"], metadata["fingerprint"], parts, **tensors)
+            tokens, kv, digests = map(tensors.pop, _TENSORS)
+            bundle = cls(metadata["digest"], metadata["fingerprint"], parts, tokens, kv, digests, tensors)
         except (KeyError, ValueError, RecursionError):
             raise _damaged(name, "its digest or fingerprint is unreadable") from None
         bundle.verify(name)
         return bundle
+
+    def _tensors(self) -> dict[str, np.ndarray]:
+        """The widest type first, which aligns them all in the file."""
+        return {"token_ids": self.token_ids, **self.states, "block_digests": self.block_digests}
 
     def _pieces(self) -> list[bytes | memoryview]:
         """The file. safetensors would either copy the KV, or write under a name that outlives `kill -9`."""
         names = {dtype: name for name, dtype in _DTYPES.items()}
         header: dict[str, Any] = {"__metadata__": self._metadata()}
         data, end = [], 0
-        for name in _TENSORS:  # the widest type first, which aligns them all
-            tensor = np.ascontiguousarray(getattr(self, name))
+        for name, tensor in self._tensors().items():
             span = [end, end := end + tensor.nbytes]
             header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-            data.append(tensor.reshape(-1).view(np.uint8).data)
+            data.append(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         return [len(text).to_bytes(8, "little"), text, *data]
@@ -155,11 +178,11 @@ class KVBundle:
         }
 
 
-def _for_each_block(function: Callable[[np.ndarray], T], kv: np.ndarray) -> list[T]:
+def _for_each_block(function: Callable[[np.ndarray], T], states: Mapping[str, np.ndarray]) -> list[T]:
     def in_parallel() -> list[T]:
         # xxhash and NumPy both release the GIL.
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1), "jaxinfer-digest") as threads:
-            return list(threads.map(function, kv))
+            return list(threads.map(function, chain(*states.values())))
 
     return CallThread("jaxinfer-digest").call(in_parallel)  # Ctrl-C would wedge an executor
 
@@ -170,9 +193,20 @@ def _block_digest(block: np.ndarray) -> bytes:
     return hasher.digest()
 
 
-def _digest(fingerprint: str, parts: Any, tokens: np.ndarray, kv: np.ndarray, blocks: np.ndarray) -> str:
-    description = json.dumps([fingerprint, parts, len(tokens), kv.dtype.name, kv.shape], sort_keys=True)
+def _digest(
+    fingerprint: str, parts: Any, tokens: np.ndarray, states: Mapping[str, np.ndarray], blocks: np.ndarray
+) -> str:
+    (_, *kv), *others = ([name, tensor.dtype.name, tensor.shape] for name, tensor in states.items())
+    description = json.dumps([fingerprint, parts, len(tokens), *kv, *others], sort_keys=True)
     return xxhash.xxh3_128_hexdigest(description.encode() + tokens.tobytes() + blocks.tobytes())
+
+
+def _is_paged_kv(kv: np.ndarray, blocks: int) -> bool:
+    return (
+        (kv.ndim, kv.shape[::2]) == (6, (blocks, 2, BLOCK))
+        and kv.dtype in _KV_DTYPES.values()
+        and kv.size > 0
+    )
 
 
 def _is_finite(values: np.ndarray) -> bool:
@@ -206,14 +240,14 @@ def _reading(name: str) -> Iterator[None]:
 def _checked_metadata(name: str, metadata: dict[str, str] | None) -> dict[str, str]:
     if not metadata or metadata.get("format") != FORMAT:
         raise ValueError(f"{name} is not in the format {FORMAT}. Give what KVBundle.save wrote.")
-    if (version := metadata.get("version")) != VERSION:
+    if (version := metadata.get("version")) not in READABLE:
         raise ValueError(
-            f"{name} has format version {reprlib.repr(version)}, and this jaxinfer reads version {VERSION}. "
-            "Upgrade jaxinfer, or export it again."
+            f"{name} has format version {reprlib.repr(version)}, and this jaxinfer reads "
+            f"versions up to {VERSION}. Upgrade jaxinfer, or export it again."
         )
     return metadata
 
 
 def _check_dtypes(name: str, dtypes: Mapping[str, str]) -> None:
-    if dtypes.keys() != set(_TENSORS) or not _DTYPES.keys() >= set(dtypes.values()):
+    if not dtypes.keys() >= set(_TENSORS) or not _DTYPES.keys() >= set(dtypes.values()):
         raise _damaged(name, "its tensors have the wrong names or types")

@@ -114,8 +114,8 @@ def test_values_must_be_finite_but_keys_need_not_be(dtype, value):
 def test_other_files_and_versions_are_named(read):
     with pytest.raises(ValueError, match="not in the format jaxinfer-kv"):
         read(safetensors.numpy.save({"weight": np.zeros(3, np.float32)}))
-    with pytest.raises(ValueError, match=r"version '2'.*Upgrade"):
-        read(SAMPLE.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
+    with pytest.raises(ValueError, match=r"version '3'.*Upgrade"):
+        read(SAMPLE.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
 
 
 def test_bad_arguments(tmp_path):

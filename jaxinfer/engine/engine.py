@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.request import KV_POOL, NO_TOKEN_LEFT, Request
-from jaxinfer.engine.scheduler import Limits, Scheduler, Step
+from jaxinfer.engine.scheduler import Scheduler, Step
 from jaxinfer.engine.speculation import Speculation, Speculator
 from jaxinfer.engine.stats import Stats
 from jaxinfer.text.guide import Guide

@@ -51,10 +51,18 @@ class Progress:
     unread: int = 0  # tokens that are drawn on the device, and not yet in `token_ids`
     unscored: range = range(0)  # given tokens whose logprobs are still wanted
     pages: list[int] = field(default_factory=list)
+    capacity: int = 0  # positions for which every table has had a page
     kept_pages: list[int] = field(default_factory=list)  # held until the request is aborted
     published_pages: int = 0  # those that the prefix cache knows
     page_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # what the prefix cache supplied when it was first admitted
+
+    # With windows, for each of which it has a table beside `pages`.
+    window_pages: list[list[int]] = field(default_factory=list)
+    passed: list[int] = field(default_factory=list)  # each table's first entries, which it no longer holds
+    settled_pages: int = 0  # those that no rejected draft or stop can take back
+    forks: tuple[int, ...] = ()  # pages from which other requests are likely to go their own way
+    exported: int = 0  # positions that an export has read
 
     # With speculation.
     unsettled: int = 0  # drafts that `computed` and `unread` count, but that may yet be rejected

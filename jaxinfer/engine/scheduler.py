@@ -1,4 +1,4 @@
-"""Shares one token budget and one page pool among requests, running ones first.
+"""Shares one token budget and the KV pages among requests, running ones first.
 
 The device runs steps in order, and each layer stores a step's KV before it attends. So whatever has been
 scheduled counts as done: its pages may be published, read and even given to another request at once.
@@ -10,31 +10,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from jaxinfer.engine.page_pool import PagePool, extend_hashes
+from jaxinfer.engine.limits import Limits
+from jaxinfer.engine.page_pool import extend_hashes
+from jaxinfer.engine.paging import Paging
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.stats import Stats
 
 MOST_PASSED = 4096  # requests that wait for their grammars, before the rest of the queue waits too
-
-
-@dataclass(frozen=True)
-class Limits:
-    seats: int  # requests that can run at once
-    step_rows: int
-    pages: int
-    page_size: int
-    chunk_alignment: int = 1
-    prefix_caching: bool = True
-    ranks: int = 1  # the devices that share the pages out
-    segment_pages: int = 1  # pages that a request takes from one rank before it moves to the next
-    lockstep: bool = False  # other processes must make the same schedule, so it may not depend on timing
-
-    @property
-    def longest(self) -> int:
-        """The tokens that one request can hold."""
-        stripes, rest = divmod(self.pages // self.ranks, self.segment_pages)
-        return (stripes * self.ranks * self.segment_pages + rest) * self.page_size
-
 
 # A span as the device gets it: seat, first row, count, and how far past the seat's computed tokens it starts.
 SeatSpan = tuple[int | None, int, int, int]
@@ -69,7 +51,8 @@ class Step:
 class Scheduler:
     def __init__(self, limits: Limits, stats: Stats) -> None:
         self.limits, self._stats = limits, stats
-        self.pool = PagePool(limits.pages, limits.ranks, limits.segment_pages)
+        self.paging = Paging(limits)
+        self.pool = self.paging.pool  # the main one
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # oldest first
         self._free_seats = list(reversed(range(limits.seats)))
@@ -83,13 +66,16 @@ class Scheduler:
             self._unseat(request)
 
     def release_kept(self, request: Request) -> None:
-        self.pool.release(request.progress.kept_pages)
-        request.progress.kept_pages = []
+        if pages := request.progress.kept_pages:
+            self.paging.release(request.progress, pages)
+            request.progress.kept_pages = []
 
     def schedule(self) -> Step:
         behind = [(request, request.uncomputed) for request in self.running]
         for request in [request for request, count in behind if not (count or request.progress.unsettled)]:
             self._unseat(request)
+        if self.limits.windows:
+            behind = [(request, count) for request, count in behind if count and self._slide(request)]
         step, preemptions = Step(), self._stats.preemptions
         for request, count in behind:
             if not count:
@@ -97,7 +83,7 @@ class Scheduler:
             progress = request.progress
             if progress.seat is None or not (room := self._room(step, count)):
                 break
-            if progress.computed < len(progress.pages) * self.limits.page_size or self._grow(request, step):
+            if progress.computed + room <= progress.capacity or (room := self._grow(request, room, step)):
                 self._place(request, room, step)
         while self.waiting and self._free_seats and preemptions == self._stats.preemptions:
             ready = next(filter(self._is_ready, self.next_in_line()), None)
@@ -136,27 +122,37 @@ class Scheduler:
         if end >= (progress.published_pages + 1) * self.limits.page_size:
             self._publish(request)
 
-    def _grow(self, request: Request, step: Step) -> bool:
-        """Find a page for the next token, by preempting the newest requests if need be."""
-        while not self.add_page(request, step):
+    def _slide(self, request: Request) -> bool:
+        """Frees what its windows have left behind. False if it is an export whose reader must catch up."""
+        progress, exports = request.progress, request.asked.keeps_pages
+        # Tokens that have not been read back may be rejected drafts, or lie past a stop.
+        settled = min(progress.computed, len(request.token_ids) - 1) // self.limits.page_size
+        if settled > progress.settled_pages or exports:
+            self._publish(request)
+            self._stats.freed_window_pages += self.paging.slide(request, settled)
+            progress.settled_pages = settled
+        return not exports or progress.computed < progress.exported + self.limits.export_slice
+
+    def _grow(self, request: Request, wanted: int, step: Step) -> int:
+        """Like `reserve`, but preempts the newest requests, perhaps this one, if not even a token fits."""
+        while not (count := self.reserve(request, wanted, step)):
             victim = next(reversed(self.running))
             self._unseat(victim)
             self.waiting[victim] = None
             self.waiting.move_to_end(victim, last=False)
             self._stats.preemptions += 1
             if victim is request:
-                return False
-        return True
+                break
+        return count
 
-    def add_page(self, request: Request, step: Step) -> bool:
+    def reserve(self, request: Request, wanted: int, step: Step) -> int:
+        """Takes free pages for the next tokens. Returns how many of those wanted have one."""
         progress = request.progress
-        if (page := self.pool.acquire_next(progress.pages)) is not None:
-            step.grown.append((request, len(progress.pages)))
-            progress.pages.append(page)
-        return page is not None
+        while progress.capacity < progress.computed + wanted and self.paging.add_page(progress):
+            step.grown.append((request, progress.capacity // self.limits.page_size - 1))
+        return max(0, min(wanted, progress.capacity - progress.computed))
 
     def _admit(self, request: Request, step: Step) -> bool:
-        """Takes pages for all known tokens at once, so that a prefill never stalls half done."""
         progress = request.progress
         if progress.unread or not self._room(step, request.uncomputed):
             return False
@@ -165,14 +161,12 @@ class Scheduler:
         reusable = (progress.unscored.start if progress.unscored else known) - 1
         wanted = reusable // size if self.limits.prefix_caching else 0
         extend_hashes(progress.page_hashes, request.token_ids, wanted, size, request.asked.cache_salt)
-        cached = self.pool.lookup(progress.page_hashes[:wanted])
-        pages = self.pool.acquire(cached, -(-known // size) - len(cached))
-        if pages is None:
+        if (cached := self.paging.admit(request, progress.page_hashes[:wanted])) is None:
             return False
         del self.waiting[request]
         self.running[request] = None
-        progress.seat, progress.pages = self._free_seats.pop(), pages
-        progress.computed, progress.published_pages = len(cached) * size, len(cached)
+        progress.seat, progress.computed = self._free_seats.pop(), cached * size
+        progress.published_pages = progress.settled_pages = cached
         if progress.cached_tokens is None:
             progress.cached_tokens = progress.computed
             self._stats.cached_tokens += progress.computed
@@ -186,9 +180,7 @@ class Scheduler:
         full = min(progress.computed, len(request.token_ids)) // size
         if full > progress.published_pages and self.limits.prefix_caching:
             extend_hashes(progress.page_hashes, request.token_ids, full, size, request.asked.cache_salt)
-            for index in range(progress.published_pages, full):
-                self.pool.publish(progress.pages[index], progress.page_hashes[index])
-            progress.published_pages = full
+            self.paging.publish(progress, full)
 
     def _unseat(self, request: Request) -> None:
         progress = request.progress
@@ -197,7 +189,7 @@ class Scheduler:
         if request.asked.keeps_pages and not request.uncomputed:
             progress.kept_pages = progress.pages
         else:
-            self.pool.release(progress.pages)
+            self.paging.release(progress, progress.pages)
         self._free_seats.append(progress.seat)
         del self.running[request]
         progress.seat, progress.pages, progress.computed = None, [], 0

@@ -145,7 +145,8 @@ class Speculator:
             progress = request.progress
             # Leave it one token to draw, or it would sit out the next step even if its drafts were wrong.
             wanted = min(most, spare, request.asked.max_length - 2 - progress.computed)
-            count = self._reserve(request, wanted, step) if len(step.drafts) < self._settings.requests else 0
+            may_draft = len(step.drafts) < self._settings.requests
+            count = self._scheduler.reserve(request, wanted, step) if may_draft else 0  # it preempts nobody
             for draft in range(count + 1):
                 step.spans.append(Span(request, len(step.spans), position + draft, 1, True, range(0), draft))
             if count:
@@ -157,14 +158,6 @@ class Speculator:
                 self._mark_drafted(request)
         step.decodes = step.rows = len(step.spans)
         step.drafts.sort(key=lambda entry: -entry[1])  # so that a request keeps its row from pass to pass
-
-    def _reserve(self, request: Request, wanted: int, step: Step) -> int:
-        """Pages for that many drafts, or for fewer: a draft preempts nobody."""
-        progress, size = request.progress, self._scheduler.limits.page_size
-        while (room := len(progress.pages) * size - progress.computed) < wanted:
-            if not self._scheduler.add_page(request, step):
-                break
-        return max(0, min(wanted, room))
 
     def _mark_drafted(self, request: Request) -> None:
         progress, full = request.progress, len(request.token_ids) // self._scheduler.limits.page_size

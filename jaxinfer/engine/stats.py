@@ -12,6 +12,7 @@ class Stats:
     shared_key_reads: int = 0  # keys that a layer did not read again, since rows read their prefix together
     generated_tokens: int = 0
     preemptions: int = 0
+    freed_window_pages: int = 0  # pages that a sliding window left behind while its request ran
     drafts: int = 0  # times that a request got at least one drafted token
     drafted_tokens: int = 0
     accepted_tokens: int = 0

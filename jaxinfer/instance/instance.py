@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from jaxinfer.checkpoint.weight_sources import checked_one_by_one, checked_tensors, is_streamed
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.stats import Stats
 from jaxinfer.instance.bars import showing_speed
 from jaxinfer.instance.intake import Intake
@@ -164,7 +164,7 @@ class Instance:
 
     @on_worker
     def reset_prefix_cache(self) -> None:
-        self.loop.engine.scheduler.pool.forget()
+        self.loop.engine.scheduler.paging.forget()
 
     @on_worker
     def restart(self, limits: Limits, overlap: bool = True) -> None:
@@ -210,7 +210,7 @@ class Instance:
     def _swap(self, parts: Iterable[Mapping[str, Any]], partial: bool) -> None:
         """This is one call, so no request sees half of it."""
         self.loop.drain()
-        self.loop.engine.scheduler.pool.forget()
+        self.loop.engine.scheduler.paging.forget()
         with self.runner.weights.updating(whole=not partial):
             for tensors in parts:
                 for _ in self.runner.model.load(tensors):

@@ -13,35 +13,49 @@ from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.instance.jobs import Job
 from jaxinfer.kv_bundle import BLOCK, KVBundle, bits_of
 from jaxinfer.options.differences import differences
-from jaxinfer.runtime.kv_pages import SLICE, KVPages
+from jaxinfer.runtime.kv_pages import NO_PAGE, SLICE, KVPages
 
 
 @dataclass(eq=False)
 class Export(Job):
-    """A job whose one request keeps its pages. The loop reads them before it reports the job finished."""
+    """A job whose one request keeps its pages. The loop reads them before it reports the job finished.
+
+    Under a window the reading begins sooner, as the pool may not hold all positions at once.
+    """
 
     fingerprint_parts: dict[str, Any] = field(default_factory=dict)  # set on submission
-    _kv: np.ndarray | None = None
-    _slices_read: int = 0
+    _states: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def can_read(self) -> bool:
+        request, progress = self.samples[0], self.samples[0].progress
+        if request.result.finish_reason:
+            return True
+        is_last = progress.exported + SLICE >= self.asked.prompt_length
+        return bool(progress.window_pages) and progress.exported + SLICE <= progress.computed and not is_last
 
     def read_slice(self, pool: KVPages) -> bool:
         """Returns whether more is left."""
-        pages, length = self.samples[0].progress.kept_pages, self.asked.prompt_length
-        if self._kv is None:
-            self._kv = np.empty((-(-length // BLOCK), *pool.block_shape), pool.dtype)
-        index, blocks = self._slices_read, SLICE // BLOCK
-        target = bits_of(self._kv[index * blocks :][:blocks])
-        target[:] = pool.read(pages[index * pool.slice_pages :][: pool.slice_pages])[: len(target)]
-        self._slices_read += 1
-        return self._slices_read * SLICE < length
+        progress, length = self.samples[0].progress, self.asked.prompt_length
+        tables = progress.kept_pages or progress.pages, *progress.window_pages
+        for name, blocks in pool.read(tables, progress.exported // SLICE).items():
+            if name not in self._states:
+                self._states[name] = np.empty((-(-length // BLOCK), *blocks.shape[1:]), pool.dtype)
+            target = bits_of(self._states[name][progress.exported // BLOCK :][: len(blocks)])
+            target[:] = blocks[: len(target)]
+        progress.exported += SLICE
+        return progress.exported < length
 
     def bundle(self) -> KVBundle:
         (request,) = self.samples
-        length, kv = request.asked.prompt_length, self._kv
-        if kv is None or self._slices_read * SLICE < length:
+        length = request.asked.prompt_length
+        if request.progress.exported < length:
             raise ValueError("This export was aborted before its KV was read. Export it again.")
-        kv[-1, ..., (length - 1) % BLOCK + 1 :, :] = 0  # what the pages' last owners left
-        return KVBundle.seal(request.token_ids[:length], kv, self.fingerprint, self.fingerprint_parts)
+        for kv in self._states.values():
+            kv[-1, ..., (length - 1) % BLOCK + 1 :, :] = 0  # what the pages' last owners left
+        return KVBundle.seal(
+            request.token_ids[:length], self._states, self.fingerprint, self.fingerprint_parts
+        )
 
 
 def check_fingerprint(bundle: KVBundle, fingerprint: str, parts: Mapping[str, Any]) -> None:
@@ -55,14 +69,16 @@ def check_fingerprint(bundle: KVBundle, fingerprint: str, parts: Mapping[str, An
 
 def import_bundle(bundle: KVBundle, cache_salt: str | None, scheduler: Scheduler, pages: KVPages) -> int:
     """Caches a verified bundle's whole pages, as many as no request holds. Returns the tokens now cached."""
-    limits, pool, kv, dtype = scheduler.limits, scheduler.pool, bundle.kv, pages.dtype
+    limits, paging = scheduler.limits, scheduler.paging
     length, size = len(bundle.token_ids), limits.page_size
     if not limits.prefix_caching:
         raise ValueError("import_kv fills the prefix cache, which is off. Set enable_prefix_caching=True.")
-    if (kv.shape[1:], kv.dtype) != (pages.block_shape, dtype):
+    given = {name: f"{kv.dtype} blocks of shape {kv.shape[1:]}" for name, kv in bundle.states.items()}
+    needed = {name: f"{pages.dtype} blocks of shape {shape}" for name, shape in pages.block_shapes.items()}
+    if names := sorted(name for name in given | needed if given.get(name) != needed.get(name)):
         raise ValueError(
-            f"The KV bundle has {kv.dtype} blocks of shape {kv.shape[1:]}, and this model has {dtype} blocks "
-            f"of shape {pages.block_shape}. Export it again."
+            f"The KV bundle has {given.get(names[0], 'nothing')} in {reprlib.repr(names[0])}, "
+            f"and this model has {needed.get(names[0], 'nothing')}. Export it again."
         )
     if length > limits.longest:
         raise ValueError(
@@ -72,15 +88,19 @@ def import_bundle(bundle: KVBundle, cache_salt: str | None, scheduler: Scheduler
 
     hashes: list[bytes] = []
     extend_hashes(hashes, array("i", bundle.token_ids.tobytes()), length // size, size, cache_salt)
-    cached = pool.lookup(hashes)
-    held = pool.acquire(cached, pool.room(cached, len(hashes) - len(cached)))
-    assert held is not None
+    rank, runs = paging.plan_import(hashes)
+    held = paging.acquire(rank, runs)
+    fresh = [
+        [NO_PAGE] * start + [own[i] if cached is None else NO_PAGE for i, cached in enumerate(wanted, start)]
+        for (_, start, wanted), own in zip(runs, held, strict=True)
+    ]
     try:
-        if fresh := held[len(cached) :]:
-            pages.write(kv, len(cached), fresh)
-        for page, key in zip(fresh, hashes[len(cached) :], strict=False):
-            pool.publish(page, key)
-        pool.imported.update(fresh)
+        pages.write(bundle.states, fresh)
+        for (table, _, _), written in zip(runs, fresh, strict=True):
+            for page, page_hash in zip(written, hashes, strict=False):
+                if page != NO_PAGE:
+                    table.pool.publish(page, page_hash + table.tag)
+        paging.pool.imported.update(set(fresh[0]) - {NO_PAGE})
     finally:
-        pool.release(held)
-    return len(held) * size
+        paging.release_imported(runs, held)
+    return len(held[0]) * size

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from jaxinfer.engine.engine import Engine
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.request import Request
-from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.instance.jobs import Job
@@ -46,7 +46,7 @@ class Loop:
         self.observer: Callable[[Track, float], None] | None = None
         self.step_observer: Callable[[int], None] | None = None  # hears how many tokens each step computes
         self._tracks: dict[Request, Track] = {}
-        self._exports: dict[Request, Export] = {}  # finished, with KV left to read
+        self._exports: dict[Request, Export] = {}  # with KV left to read
         self._turn_is_queued = False
         self.restart()
 
@@ -61,6 +61,7 @@ class Loop:
             for index, sample in enumerate(job.samples)
         }
         self._tracks |= fresh
+        self._exports |= {job.samples[0]: job for job in jobs.values() if isinstance(job, Export)}
         self.engine.add(sample for sample in fresh if not sample.result.finish_reason)
         self._publish(sample for sample in fresh if sample.result.finish_reason)  # nothing to score
         self._queue_turn()
@@ -93,8 +94,8 @@ class Loop:
             for track in map(self._tracks.__getitem__, admitted):
                 track.admitted = track.admitted or began
             self._publish(changed)
-        if self._exports:
-            self._read_slice(*next(iter(self._exports.items())))
+        if self._exports and (ready := next((e for e in self._exports.values() if e.can_read), None)):
+            self._read_slice(ready.samples[0], ready)
 
     def _read_slice(self, request: Request, export: Export) -> None:
         """One slice a turn, so that a long export stalls nobody."""
@@ -108,8 +109,6 @@ class Loop:
 
     def _end(self, samples: list[Request]) -> None:
         self.engine.abort(samples)
-        for sample in samples:
-            self._exports.pop(sample, None)
         self._publish(samples)
 
     def _publish(self, changed: Iterable[Request]) -> None:
@@ -118,8 +117,7 @@ class Loop:
         finished = []
         for request in changed:
             track, ended, length = self._tracks[request], request.result.finish_reason, len(request.token_ids)
-            if ended and request.progress.kept_pages and isinstance(track.job, Export):
-                self._exports[request] = track.job
+            if ended and request.progress.kept_pages and request in self._exports:
                 continue
             if not ended and length == track.length:  # only its prompt was scored
                 continue
@@ -134,6 +132,7 @@ class Loop:
         wake(streams)
         for request in finished:  # last, so that a failure above still finds their streams
             del self._tracks[request]
+            self._exports.pop(request, None)
 
     def _guarded(self, work: Callable[..., None], *args: object) -> None:
         try:

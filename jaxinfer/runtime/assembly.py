@@ -64,13 +64,13 @@ def assemble(
     layout = replace(layout, limits=replace(layout.limits, lockstep=mesh.is_multi_process))
     logger.info(
         f"{backend.name} backend on {f'{mesh.size} x ' * (mesh.size > 1)}{device.device_kind} in {dtype}, "
-        f"with {layout.limits.pages} KV blocks of {layout.limits.page_size} tokens "
+        f"with {layout.limits.blocks} KV blocks of {layout.limits.page_size} tokens "
         f"and max_model_len={layout.max_length}"
     )
 
     programs = Programs(mesh, repr((dtype, backend)), stats)
     build = Build(dtype, context_for(backend, layout), options.tensor_parallel_size)
-    model = Decoder(config, build, layout, programs)
+    model = Decoder(config, build, layout, programs, layout.placement)
     sampler = Sampler(layout, config.vocab_size, options.logprobs_mode, on_cpu)
     drafter: Drafter | None = None
     speculation = None

@@ -18,6 +18,7 @@ from jaxinfer.models.rope import rope_table
 from jaxinfer.runtime.compile.programs import Key, Programs, RunProgram
 from jaxinfer.runtime.forward import Arrays, Forward, SharedPlans, States, pick_rows
 from jaxinfer.runtime.layout import Bucket, Layout
+from jaxinfer.runtime.placement import Placement, group_layers, place_layers
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.runtime.weights import Weights
@@ -65,13 +66,14 @@ def bits_dtype(build: Build) -> np.dtype:
 
 
 def allocate_memory(
-    programs: Programs, config: ModelConfig, build: Build, layout: Layout, rows: int
+    programs: Programs, config: ModelConfig, build: Build, layout: Layout, placement: Placement, rows: int
 ) -> Memory:
     """All empty, with states for this many rows."""
     limits, bits, caches = layout.limits, bits_dtype(build), []
-    for state in config.states:
-        heads = attention_heads(config, state, build.shards)
-        cache = build.backend.cache_type(limits.pages // limits.ranks, limits.page_size, heads, build.dtype)
+    for layer in placement.owners:
+        heads = attention_heads(config, config.states[layer], build.shards)
+        pages = placement.pages(layer, limits) // limits.ranks
+        cache = build.backend.cache_type(pages, limits.page_size, heads, build.dtype)
         caches.append(programs.zeros(cache.shape, cache.dtype, cache_spec(build)))
     states = States(
         programs.zeros((rows, config.hidden_size), bits), *(programs.zeros((rows,)) for _ in range(2))
@@ -81,13 +83,26 @@ def allocate_memory(
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, build: Build, layout: Layout, programs: Programs) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        build: Build,
+        layout: Layout,
+        programs: Programs,
+        placement: Placement | None = None,
+    ) -> None:
+        """With no `placement`, all layers use the main table, as a drafter's must to read a prompt late."""
         self.config, self.build, self._layout, self._programs = config, build, layout, programs
+        self._placement = placement or place_layers(config.states)
+        self._groups = {
+            decode_only: group_layers(self._placement.places, self._layers_per_program(decode_only))
+            for decode_only in (False, True)
+        }
         self._forward = Forward(config, build, layout.limits.page_size)
         self.parts = self._forward.parts
         self.weights = Weights(programs, build, config.tensor_shapes(), self.parts.weight_types())
         self._kind_numbers = tuple(map(config.layers.index, config.layers))  # quicker to hash than the kinds
-        self.signature = signature(config, build, layout.limits.page_size)
+        self.signature = signature(config, build, layout.limits.page_size, self._placement.windows)
         down = jax.ShapeDtypeStruct(*self.parts.weight_types()["model.layers.0.mlp.down_proj.weight"][:2])
         self._starts_early = {
             rows: programs.mesh.size == 1 and build.backend.starts_early(rows, down)
@@ -100,7 +115,7 @@ class Decoder:
 
     def allocate(self) -> Memory:
         rows = max(self._layout.prefill_buckets[-1], self._layout.decode_buckets[-1], 1024)
-        return allocate_memory(self._programs, self.config, self.build, self._layout, rows)
+        return allocate_memory(self._programs, self.config, self.build, self._layout, self._placement, rows)
 
     def run(
         self,
@@ -124,7 +139,8 @@ class Decoder:
             seats.computed,
             memory.caches,
             memory.states,
-            *seats[1:3],
+            seats.tokens,
+            (seats.pages, *seats.window_pages[: len(self._placement.windows)]),
             weights,
             memory.rope,
             batch,
@@ -154,7 +170,7 @@ class Decoder:
         caches: Arrays,
         states: States,
         tokens: jax.Array,
-        pages: jax.Array,
+        tables: Arrays,
         weights: Sequence[Arrays],
         rope: jax.Array,
         batch: jax.Array,
@@ -166,30 +182,36 @@ class Decoder:
         read: list[int] | None,
     ) -> tuple[jax.Array, list[jax.Array], tuple[Any, ...]]:
         forward, (embedding, *layers, norm), rows = self._forward, weights, bucket.rows
-        computed, hidden, context, targets, fed = run(
+        computed, hidden, context, window_slots, targets, fed = run(
             ("begin", self.signature, *bucket, bool(shared), advance),
             partial(forward.begin, bucket=bucket, advance=advance),
-            *(computed, tokens, pages, embedding, rope, batch, shared),
+            *(computed, tokens, tables, embedding, rope, batch, shared),
             donate=(0,),
         )
 
-        # All groups of layers tap the same places, so that they share one program.
-        depth, updated = self._layers_per_program(bucket.decode_only), []
+        groups, updated = self._groups[bucket.decode_only], list(caches)
+        with_slots = list(zip(tables, (context.slots, *window_slots), strict=True))
         entered: dict[int, jax.Array] = {}
-        places = tuple(sorted({tap % depth for tap in taps}))
-        for start in range(0, len(layers), depth):
-            group = slice(start, start + depth)
+        # All groups of layers tap the same places, so that they share one program.
+        tapped = tuple(sorted({tap % len(groups[0].places) for tap in taps}))
+        for group, own_caches, own_tables, places in groups:
             last_live = self._no_rows if read is not None and group.stop == len(layers) else context.live
-            own_caches, hidden, attended, entering = run(
-                ("layers", self.signature, *bucket, bool(shared), self._kind_numbers[group], places),
-                partial(forward.layers, kinds=self.config.layers[group], taps=places),
-                *(caches[group], hidden, layers[group], pages, context, last_live),
+            written, hidden, attended, entering = run(
+                ("layers", self.signature, *bucket, bool(shared), self._kind_numbers[group], places, tapped),
+                partial(forward.layers, kinds=self.config.layers[group], places=places, taps=tapped),
+                *([updated[number] for number in own_caches], hidden, layers[group]),
+                *([with_slots[number] for number in own_tables], context, last_live),
                 donate=(0, 1),
                 out=(cache_spec(self.build), P(), P(), P()),
                 early_start=self._starts_early[rows],
             )
-            updated += own_caches
-            entered |= {start + at: x for at, x in zip(places, entering, strict=True) if start + at in taps}
+            for number, cache in zip(own_caches, written, strict=True):
+                updated[number] = cache
+            entered |= {
+                group.start + at: x
+                for at, x in zip(tapped, entering, strict=True)
+                if group.start + at in taps
+            }
 
         if read is None:
             args: tuple[Any, ...] = states, hidden, norm, context.live, targets

@@ -12,6 +12,7 @@ from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build
 from jaxinfer.models.parts import ModelParts
 from jaxinfer.runtime.layout import Bucket
+from jaxinfer.runtime.placement import Place
 from jaxinfer.runtime.step_rows import StepRows, Targets, slots_of
 
 Arrays = Sequence[jax.Array]
@@ -48,7 +49,7 @@ class Forward:
         self,
         computed: jax.Array,
         tokens: jax.Array,
-        pages: jax.Array,
+        tables: Arrays,
         embedding: Arrays,
         rope: jax.Array,
         batch: jax.Array,
@@ -56,13 +57,16 @@ class Forward:
         *,
         bucket: Bucket,
         advance: bool,
-    ) -> tuple[jax.Array, jax.Array, StepContext, Targets, jax.Array]:
-        """The seats' new lengths, the hidden states, and the rows' context, targets and tokens."""
+    ) -> tuple[jax.Array, jax.Array, StepContext, Arrays, Targets, jax.Array]:
+        """New lengths, hidden states, and the rows' context, windows' slots, targets and tokens."""
         build, (rows, decode_only, chunks_only) = self._build, bucket
         step = StepRows(batch, computed, rows, decode_only)
         spans = step.spans._replace(decodes=None) if chunks_only else step.spans
         angles = rope[step.position].view(build.dtype)
-        slots = build.context.own_slots(slots_of(pages, step.seat, step.position, step.real, self._page_size))
+        slots, *window_slots = (
+            build.context.own_slots(slots_of(pages, step.seat, step.position, step.real, self._page_size))
+            for pages in tables
+        )
         plans = {}
         for state in dict.fromkeys(self._config.states):
             heads, window = attention_heads(self._config, state, build.shards), state.window or 0
@@ -72,30 +76,33 @@ class Forward:
         hidden = self.parts.embedding.bind(embedding).embed(fed)
         if advance:
             computed = computed.at[step.spans.sequence, 0].add(step.spans.count)
-        return computed, hidden, context, Targets(step.seat, step.position + 1), fed
+        return computed, hidden, context, window_slots, Targets(step.seat, step.position + 1), fed
 
     def layers(
         self,
         caches: Arrays,
         hidden: jax.Array,
         weights: Sequence[Arrays],
-        pages: jax.Array,
+        tables: Sequence[tuple[jax.Array, jax.Array]],
         context: StepContext,
         last_live: jax.Array,
         *,
         kinds: Sequence[LayerConfig],
+        places: Sequence[Place],
         taps: Sequence[int],
     ) -> tuple[list[jax.Array], jax.Array, jax.Array, list[jax.Array]]:
         """Returns the caches, the hidden states, the last layer's attention, and the tapped layers' inputs.
 
+        Each of `tables` is a page table and the rows' slots in it.
         The last layer is completed for `last_live` rows. If that is 0, `finish_few` completes it.
         """
-        updated, entering = [], []
+        updated, entering = list(caches), []
         lives = [*[context.live] * (len(kinds) - 1), last_live]
-        for kind, layer_weights, cache, live in zip(kinds, weights, caches, lives, strict=True):
+        for kind, layer_weights, (cache, table), live in zip(kinds, weights, places, lives, strict=True):
             entering.append(hidden)
-            hidden, attended, cache = self._layer(kind, layer_weights, hidden, live, cache, pages, context)
-            updated.append(cache)
+            pages, slots = tables[table]
+            args = updated[cache], pages, context._replace(slots=slots)
+            hidden, attended, updated[cache] = self._layer(kind, layer_weights, hidden, live, *args)
         return updated, hidden, attended, [entering[tap] for tap in taps]
 
     def finish(

@@ -1,7 +1,7 @@
 """Copies whole pages between the pool and a bundle's blocks, in slices, as the pool leaves little room."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,13 +11,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from jaxinfer.engine.limits import Limits
 from jaxinfer.kv_bundle import BLOCK, bits_of
 from jaxinfer.models.layers import TENSOR_AXIS
 from jaxinfer.runtime.compile.programs import Programs
+from jaxinfer.runtime.placement import Place
 from pallas_kernels.context import CONTEXT_AXIS
 
-SLICE = 256  # positions that one program moves: a multiple of BLOCK and of every page size
+SLICE = Limits.export_slice  # positions that one program moves: a multiple of BLOCK and of every page size
+NO_PAGE = -1
 UPLOAD_BYTES = 3 * 2**27  # in flight at once, within the spare memory that the layout keeps
+
+Tables = Sequence[Sequence[int]]  # a sequence's pages in each of its tables, the main one first
 
 
 def _regroup(kv: jax.Array, size: int) -> jax.Array:
@@ -26,79 +31,111 @@ def _regroup(kv: jax.Array, size: int) -> jax.Array:
     return jnp.moveaxis(jnp.moveaxis(kv, 0, 2).reshape(2, heads, -1, size, dim), 2, 0)
 
 
-def _gather(caches: list[jax.Array], pages: jax.Array, *, ranks: int, shards: int) -> jax.Array:
-    own = [cache.at[pages // ranks].get(mode="clip").view(f"u{cache.dtype.itemsize}") for cache in caches]
-    layers = jnp.stack(own, axis=1)
-    if ranks > 1:
-        layers = lax.all_gather(layers, CONTEXT_AXIS)[pages % ranks, jnp.arange(len(pages))]
+def _gather(
+    caches: list[jax.Array], tables: jax.Array, *, places: Sequence[Place], ranks: int, shards: int
+) -> jax.Array:
+    pages = tables[np.array([place.table for place in places])]  # for each layer
+    own = [
+        caches[place.cache].at[p // ranks].get(mode="clip") for place, p in zip(places, pages, strict=True)
+    ]
+    layers = jnp.stack([layer.view(f"u{layer.dtype.itemsize}") for layer in own], axis=1)
+    if ranks > 1:  # a sequence's tables all have an entry on the same rank
+        layers = lax.all_gather(layers, CONTEXT_AXIS)[tables[0] % ranks, jnp.arange(len(layers))]
     if shards > 1:
         layers = lax.all_gather(layers, TENSOR_AXIS, axis=3, tiled=True)
     return jax.vmap(partial(_regroup, size=BLOCK), in_axes=1, out_axes=1)(layers)
 
 
-def _scatter(caches: list[jax.Array], pages: jax.Array, blocks: jax.Array, *, ranks: int) -> list[jax.Array]:
+def _scatter(
+    caches: list[jax.Array], tables: jax.Array, blocks: jax.Array, *, places: Sequence[Place], ranks: int
+) -> list[jax.Array]:
+    wanted, caches = tables != NO_PAGE, list(caches)
     if ranks > 1:
-        nowhere = len(caches[0]) + jnp.arange(len(pages))
-        pages = jnp.where(pages % ranks == lax.axis_index(CONTEXT_AXIS), pages // ranks, nowhere)
-    return [
-        cache.at[pages].set(
-            _regroup(blocks[:, layer], cache.shape[3]).view(cache.dtype), mode="drop", unique_indices=True
-        )
-        for layer, cache in enumerate(caches)
-    ]
+        wanted &= tables % ranks == lax.axis_index(CONTEXT_AXIS)
+    for layer, (number, table) in enumerate(places):
+        cache = caches[number]
+        pages = jnp.where(wanted[table], tables[table] // ranks, len(cache) + jnp.arange(tables.shape[1]))
+        kv = _regroup(blocks[:, layer], cache.shape[3]).view(cache.dtype)
+        caches[number] = cache.at[pages].set(kv, mode="drop", unique_indices=True)
+    return caches
 
 
 class KVPages:
     """A view of the pool for one call on the worker thread. `write` replaces the items of `caches`."""
 
-    def __init__(self, programs: Programs, caches: list[jax.Array], dtype: np.dtype) -> None:
+    def __init__(
+        self, programs: Programs, caches: list[jax.Array], places: Sequence[Place], dtype: np.dtype
+    ) -> None:
         self._programs, self._caches = programs, caches
         self.dtype = dtype  # of the values, which a backend may store as plain bits
         self._ranks, self._shards = programs.mesh.devices.shape
-        self._pool_size, _, heads, self._page_size, dim = caches[0].shape
-        self.block_shape = len(caches), 2, heads, BLOCK, dim
-        self.slice_pages = SLICE // self._page_size
+        self._tables, self._slice_pages = 1 + max(p.table for p in places), SLICE // caches[0].shape[3]
+        by_shape: dict[tuple[int, ...], list[Place]] = {}
+        for place in places:
+            by_shape.setdefault(caches[place.cache].shape[2::2], []).append(place)
+        # A bundle has a tensor for each shape of layer.
+        self._places: dict[str, list[Place]] = {}
+        self.block_shapes: dict[str, tuple[int, ...]] = {}
+        for (heads, dim), layers in by_shape.items():
+            name = f"kv_{heads}x{dim}" if self._places else "kv"
+            self._places[name], self.block_shapes[name] = layers, (len(layers), 2, heads, BLOCK, dim)
 
-    def read(self, pages: Sequence[int]) -> np.ndarray:
-        """The bits of one slice of blocks, which starts with these pages. Anything may follow them."""
-        gather = partial(_gather, ranks=self._ranks, shards=self._shards)
-        return np.asarray(self._programs.run(("read_kv",), gather, self._caches, self._table(pages)))
+    def read(self, tables: Tables, index: int) -> dict[str, np.ndarray]:
+        """The bits of a sequence's slice of blocks with this index. Anything may follow its last page."""
+        pages, slices = self._slice_of(tables, index), {}
+        for name, places in self._places.items():
+            gather = partial(_gather, places=places, ranks=self._ranks, shards=self._shards)
+            slices[name] = np.asarray(
+                self._programs.run(self._key("read_kv", name), gather, self._caches, pages)
+            )
+        return slices
 
-    def write(self, kv: np.ndarray, first: int, pages: Sequence[int]) -> None:
-        """Fills `pages` from a bundle's blocks, `kv`, skipping the `first` pages that those hold."""
-        step, blocks = self.slice_pages, SLICE // BLOCK
+    def write(self, states: Mapping[str, np.ndarray], tables: Tables) -> None:
+        """Fills a sequence's pages from a bundle's tensors, skipping the entries that are `NO_PAGE`."""
+        slices = [self._slice_of(tables, index) for index in range(-(-len(tables[0]) // self._slice_pages))]
+        for name, places in self._places.items():
+            used = sorted({place.table for place in places})
+            wanted = [(index, pages) for index, pages in enumerate(slices) if (pages[used] != NO_PAGE).any()]
+            self._write_tensor(name, states[name], wanted)
+
+    def warm_up(self) -> None:
+        for name, blocks in self.read([], 0).items():
+            self._store(name, self._slice_of([], 0), self._put(blocks))
+
+    def _write_tensor(self, name: str, kv: np.ndarray, slices: Sequence[tuple[int, np.ndarray]]) -> None:
+        blocks = SLICE // BLOCK
         ahead = min(12, max(1, UPLOAD_BYTES // (blocks * kv[0].nbytes)))
 
-        def upload(start: int) -> jax.Array:
-            part = bits_of(kv[start // step * blocks :][:blocks])
+        def upload(index: int) -> jax.Array:
+            part = bits_of(kv[index * blocks :][:blocks])
             if len(part) < blocks:
-                part = np.pad(part, [(0, blocks - len(part))] + [(0, 0)] * len(self.block_shape))
+                part = np.pad(part, [(0, blocks - len(part))] + [(0, 0)] * (kv.ndim - 1))
             with jax.transfer_guard("allow"):
                 return self._put(part).block_until_ready()
 
         # One thread cannot stage pageable memory as fast as the bus takes it.
-        starts = range(first - first % step, first + len(pages), step)
         with ThreadPoolExecutor(ahead, "jaxinfer-upload") as threads:
-            uploads = deque(threads.submit(upload, start) for start in starts[:ahead])
-            for index, start in enumerate(starts):
-                some = pages[max(0, start - first) : start + step - first]
-                self._store(self._table(some, max(0, first - start)), uploads.popleft().result())
-                if index + ahead < len(starts):
-                    uploads.append(threads.submit(upload, starts[index + ahead]))
-
-    def warm_up(self) -> None:
-        self._store(self._table([]), self._put(self.read([])))
+            uploads = deque(threads.submit(upload, index) for index, _ in slices[:ahead])
+            for turn, (_, pages) in enumerate(slices):
+                self._store(name, pages, uploads.popleft().result())
+                if turn + ahead < len(slices):
+                    uploads.append(threads.submit(upload, slices[turn + ahead][0]))
 
     def _put(self, blocks: np.ndarray) -> jax.Array:
         return self._programs.put(blocks, P(None, None, None, TENSOR_AXIS))
 
-    def _store(self, table: np.ndarray, blocks: jax.Array) -> None:
+    def _store(self, name: str, pages: np.ndarray, blocks: jax.Array) -> None:
         jax.block_until_ready(self._caches[-1])  # or slices would pile up behind a long step
-        program = ("write_kv",), partial(_scatter, ranks=self._ranks)
+        program = self._key("write_kv", name), partial(_scatter, places=self._places[name], ranks=self._ranks)
         spec = getattr(self._caches[0].sharding, "spec", P())
-        self._caches[:] = self._programs.run(*program, self._caches, table, blocks, donate=(0,), out=spec)
+        self._caches[:] = self._programs.run(*program, self._caches, pages, blocks, donate=(0,), out=spec)
 
-    def _table(self, pages: Sequence[int], offset: int = 0) -> np.ndarray:
-        table = self._pool_size + np.arange(self.slice_pages, dtype=np.int32)  # no such pages
-        table[offset : offset + len(pages)] = pages
-        return table
+    def _key(self, program: str, name: str) -> tuple:
+        return program, tuple(self._places[name])
+
+    def _slice_of(self, tables: Tables, index: int) -> np.ndarray:
+        pages = np.full((self._tables, self._slice_pages), NO_PAGE, np.int32)
+        for row, table in zip(pages, tables, strict=False):
+            some = table[index * len(row) : (index + 1) * len(row)]
+            row[: len(some)] = some
+        return pages

@@ -2,15 +2,16 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits, Window
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.options.engine import EngineOptions
+from jaxinfer.runtime.placement import Placement, place_layers
 from pallas_kernels.backend import SEGMENT, Backend
 
 logger = logging.getLogger("jaxinfer")
@@ -34,6 +35,7 @@ class Bucket(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     limits: Limits
+    placement: Placement  # of the model's layers
     max_length: int
     length_set_by_pool: bool
     max_logprobs: int
@@ -100,6 +102,29 @@ def token_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype) -> in
     return sum(state.values_per_token for state in decoder.states) * dtype.itemsize if decoder else 0
 
 
+def _split_pool(
+    limits: Limits, windows: tuple[int, ...], main_bytes: int, window_bytes: int, one_request: int
+) -> Limits:
+    """Shares the blocks' bytes out between the main pool and the windows' own. Pages are those of one rank.
+
+    Short requests take as many pages of each, and the longest far more of the main one. The geometric mean
+    of the two ratios serves both about equally well. A main pool that holds no layer costs nothing.
+    """
+    blocks, ranks = limits.pages // limits.ranks, limits.ranks
+    budget, ratio = (
+        blocks * (main_bytes + window_bytes),
+        one_request * ranks * limits.page_size / max(windows),
+    )
+    ratio = math.sqrt(ratio) if main_bytes else ratio
+    main = min(int(budget / (main_bytes + window_bytes / ratio)), MAX_POOL_TOKENS // limits.page_size)
+    main = max(main, blocks, one_request)
+    if main_bytes:
+        least = min(blocks, limits.most_held(max(windows)))
+        main = min(main, (budget - least * window_bytes) // main_bytes)
+    own = (budget - main * main_bytes) // window_bytes
+    return replace(limits, pages=main * ranks, windows=tuple(Window(size, own * ranks) for size in windows))
+
+
 def plan_layout(
     options: EngineOptions,
     config: ModelConfig,
@@ -143,15 +168,24 @@ def plan_layout(
         + (2 * seats + 64 + config.head_dim) * length * 4
         + 2**28 * (2 if shares_prefixes else 1)  # a margin, and the states of shared prefixes
     )
-    page_bytes = (token_bytes(config, dtype) // shards + token_bytes(drafter, dtype)) * page_size
+    placement = place_layers(config.states, length)
+    main_bytes, *window_bytes = (  # of a page in each table
+        placement.values_per_token(table) * dtype.itemsize * page_size // shards
+        for table in range(1 + len(placement.windows))
+    )
+    main_bytes += token_bytes(drafter, dtype) * page_size
     if drafter:  # its own hidden states, and those that it reads from the model
         working_bytes += prefill_buckets[-1] * 12 * config.hidden_size * activation_bytes
     if isinstance(drafter, EagleConfig):
-        page_bytes += ranks * drafter.decoder.hidden_size * dtype.itemsize
+        main_bytes += ranks * drafter.decoder.hidden_size * dtype.itemsize
     if ranks > 1:  # a prompt's later chunks gather one layer of its KV
         widest = max(state.values_per_token for state in config.states)
         working_bytes += (length + ranks * SEGMENT) * widest * dtype.itemsize
-    room = (memory - weights - working_bytes) // page_bytes
+    # A block is a page in every table.
+    block_bytes = main_bytes + (
+        main_bytes * len(window_bytes) if placement.shares_pool else sum(window_bytes)
+    )
+    room = (memory - weights - working_bytes) // block_bytes
     more_memory = "Free some memory" if on_cpu else "Raise gpu_memory_utilization"
     if room < 1:
         kind = "quantised" if config.schemes() else dtype
@@ -162,19 +196,19 @@ def plan_layout(
         )
 
     pages = options.num_gpu_blocks_override  # of one rank
+    stripes, rest = divmod(length, ranks * SEGMENT)
+    one_request = -(-(stripes * SEGMENT + min(rest, SEGMENT)) // page_size)
     if pages is None:
-        stripes, rest = divmod(length, ranks * SEGMENT)
-        one_request = -(-(stripes * SEGMENT + min(rest, SEGMENT)) // page_size)
         pages = min(room, max(MAX_POOL_TOKENS // page_size, one_request))
         # Programs are compiled for the pool's size, which should not follow every change in free memory.
         pages = max(pages - pages % (1 << max(0, pages.bit_length() - 6)), min(pages, one_request))
         if on_cpu:
             requests = max(seats, 16) if options.enable_prefix_caching else seats
-            useful = min(CPU_POOL_BYTES // page_bytes, requests * one_request)
-            pages = min(pages, max(useful, one_request), CPU_POOL_LIMIT // page_bytes)
+            useful = min(CPU_POOL_BYTES // block_bytes, requests * one_request)
+            pages = min(pages, max(useful, one_request), CPU_POOL_LIMIT // block_bytes)
     elif pages > room:
         raise ValueError(
-            f"A KV pool of {pages} blocks ({_gigabytes(pages * page_bytes)}) does not fit beside the model. "
+            f"A KV pool of {pages} blocks ({_gigabytes(pages * block_bytes)}) does not fit beside the model. "
             f"Set num_gpu_blocks_override to {room} or less."
         )
 
@@ -188,6 +222,11 @@ def plan_layout(
         ranks,
         SEGMENT // page_size,
     )
+    if placement.shares_pool:
+        tables = tuple(map(Window, placement.windows))
+        limits = replace(limits, pages=limits.pages * (1 + len(tables)), windows=tables)
+    elif placement.windows:
+        limits = _split_pool(limits, placement.windows, main_bytes, sum(window_bytes), one_request)
     capacity = limits.longest
     if capacity < length:
         cure = "Raise num_gpu_blocks_override" if on_cpu or options.num_gpu_blocks_override else more_memory
@@ -200,6 +239,7 @@ def plan_layout(
 
     return Layout(
         limits=limits,
+        placement=placement,
         max_length=min(length, capacity),
         length_set_by_pool=capacity < length,
         max_logprobs=config.vocab_size if options.max_logprobs == -1 else options.max_logprobs,

@@ -51,15 +51,15 @@ class Runner:
 
     @property
     def caches(self) -> list[jax.Array]:
-        """The model's KV, a layer at a time. Empty while released."""
+        """The arrays that hold the model's KV. Empty while released."""
         return self._workspace.memory.caches if self._workspace else []
 
     def kv_pages(self) -> KVPages:
-        return KVPages(self._programs, self.caches, self.model.build.dtype)
+        return KVPages(self._programs, self.caches, self._layout.placement.places, self.model.build.dtype)
 
     def allocate(self) -> None:
         """Make the KV pool and the other buffers, all empty."""
-        seats = Seats(*(self._programs.zeros((self._layout.table_rows, n)) for n in self._table_widths))
+        seats = Seats.of([self._programs.zeros((self._layout.table_rows, n)) for n in self._table_widths])
         draft_memory = self.drafter and self.drafter.allocate()
         self._workspace = Workspace(self._programs.run, seats, self.model.allocate(), draft_memory)
 

@@ -5,6 +5,7 @@ host writes a seat when it admits a request, and after that only adds pages.
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -55,6 +56,12 @@ class Seats(NamedTuple):
     tokens: jax.Array
     pages: jax.Array
     options: jax.Array
+    window_pages: tuple[jax.Array, ...] = ()
+
+    @classmethod
+    def of(cls, tables: Sequence[jax.Array]) -> "Seats":
+        computed, tokens, pages, options, *window_pages = tables
+        return cls(computed, tokens, pages, options, tuple(window_pages))
 
 
 def options_width(vocab_size: int) -> int:
@@ -62,31 +69,34 @@ def options_width(vocab_size: int) -> int:
 
 
 def table_widths(layout: Layout, vocab_size: int) -> tuple[int, ...]:
-    length = layout.table_length
-    return 2, length, length // layout.limits.page_size, options_width(vocab_size)
+    length, pages = layout.table_length, layout.table_length // layout.limits.page_size
+    return 2, length, pages, options_width(vocab_size), *[pages] * len(layout.limits.windows)
 
 
 def write_cells(seats: Seats, cells: jax.Array) -> Seats:
     """`cells` is seats, columns and values. Columns count through the tables side by side."""
     seat, column, value = cells
     written, start = [], 0
-    for table in seats:
+    for table in jax.tree.leaves(seats):
         width = table.shape[1]
         own_column = jnp.where(column < start, width, column - start)
         written.append(table.at[seat, own_column].set(value, mode="drop"))
         start += width
-    return Seats(*written)
+    return Seats.of(written)
 
 
 def cells_for(step: Step, widths: tuple[int, ...], vocab_size: int) -> np.ndarray:
     """The writes that must precede this step."""
-    _, tokens, pages, options = np.cumsum((0, *widths[:-1])).tolist()
+    _, tokens, pages, options, *windows = np.cumsum((0, *widths[:-1])).tolist()
     grown = [(r.progress.seat, pages + index, r.progress.pages[index]) for r, index in step.grown]
+    for number, start in enumerate(windows):
+        grown += [(r.progress.seat, start + i, r.progress.window_pages[number][i]) for r, i in step.grown]
     writes = [np.array(grown, np.int32).reshape(-1, 3).T]
     for span in step.admitted:
         request, progress = span.request, span.request.progress
         assert progress.seat is not None
         values = {0: [span.position, progress.imported], tokens: request.token_ids, pages: progress.pages}
+        values.update(zip(windows, progress.window_pages, strict=True))
         values |= {
             options + column: numbers for column, numbers in option_columns(request, vocab_size).items()
         }

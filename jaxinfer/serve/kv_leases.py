@@ -44,7 +44,7 @@ class KVLeases:
             raise ApiError(404, "This KV is not here: it has been pulled, or its lease has ended.")
         bundle, timer = self._leases.pop(key)
         timer.cancel()
-        self.held_bytes -= bundle.kv.nbytes
+        self.held_bytes -= bundle.nbytes
         return bundle
 
     async def _export(self, job: Job, key: tuple[str, int]) -> None:
@@ -60,6 +60,6 @@ class KVLeases:
             logger.warning(f"A prompt's KV was not exported, so the decode server will recompute it: {error}")
             return
         self._leases[key] = bundle, loop.call_later(self._options.kv_lease_duration, self.take, key)
-        self.held_bytes += bundle.kv.nbytes
+        self.held_bytes += bundle.nbytes
         while self.held_bytes > self._options.kv_lease_bytes:
             self.take(next(iter(self._leases)))

@@ -30,7 +30,7 @@ class Metrics(Collector):
             "cache_dtype": "auto",
             "enable_prefix_caching": limits.prefix_caching,
             "gpu_memory_utilization": self._model.options.gpu_memory_utilization,
-            "num_gpu_blocks": limits.pages,
+            "num_gpu_blocks": limits.blocks,
         }
         cache = Info("vllm:cache_config", "The KV pool's settings.", registry=self.registry)
         cache.info(self._labels | {name: str(value) for name, value in settings.items()})
@@ -118,7 +118,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """Reads single numbers without the engine's thread, so a scrape never waits for a step."""
         scheduler, stats = self._loop.engine.scheduler, self._loop.stats
-        used = 1 - len(scheduler.pool.free) / self._model.layout.limits.pages
+        used = max(pool.share_held for pool in scheduler.paging.pools)
         for kind, name, description, value in (
             (GaugeMetricFamily, "num_requests_running", "Samples that hold a seat.", len(scheduler.running)),
             (GaugeMetricFamily, "num_requests_waiting", "Samples that wait for one.", len(scheduler.waiting)),

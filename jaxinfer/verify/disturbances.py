@@ -16,6 +16,7 @@ from jaxinfer.verify.other_engines import in_a_changed_process, with_other_sizes
 from jaxinfer.verify.own_prompts import OwnPrompts
 from jaxinfer.verify.subject import Outcome, Row, Subject, Trial
 from jaxinfer.verify.traffic import NEW_TOKENS, Results, Traffic, bits, first_difference, guessable_traffic
+from jaxinfer.verify.windows import pool_of, windows_row
 
 _IN_NEW_PROCESS = "Compiling and running the requests in a new process"
 # The drafter for a model that comes with none.
@@ -100,7 +101,7 @@ def _preempted(subject: Subject, traffic: Traffic, base: Trial) -> Row:
         pages = limits.ranks * -(-(len(prompts[-1]) + NEW_TOKENS) // limits.page_size)
     crowd = Traffic([prompts[i] for i in chosen], [params[i] for i in chosen])
     for spare in range(4):  # with too few, the last request would wait instead of being preempted
-        trial = subject.run(crowd, pages=min(pages + spare, limits.pages))
+        trial = subject.run(crowd, **pool_of(pages + spare, limits))
         if trial.stats.preemptions:
             break
     count, results = trial.stats.preemptions, trial.results
@@ -119,7 +120,7 @@ def _behind_a_stranger(subject: Subject, prompt: list[int], params: SamplingPara
     pages = -(-(len(prompt) + (params.max_tokens or 0)) // size) + 1
     length = min((pages - -(-len(prompt) // size)) * size - 4, subject.layout.max_length - 8)
     pair = Traffic([[0] * length, prompt], [SamplingParams(max_tokens=8, ignore_eos=True), params])
-    return subject.run(pair, pages=min(pages * limits.ranks, limits.pages), prefix_caching=False)
+    return subject.run(pair, **pool_of(pages * limits.ranks, limits), prefix_caching=False)
 
 
 def _cached(subject: Subject, traffic: Traffic, base: Trial) -> Row:
@@ -247,6 +248,9 @@ def check_contract(
             yield row
         with waiting("Running requests that share a prefix"):
             row = _sharing(subject, traffic)
+        yield row
+        with waiting("Running requests that outgrow a sliding window"):
+            row = windows_row(subject)
         yield row
 
         with waiting("Running requests that have grammars"):

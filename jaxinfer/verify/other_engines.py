@@ -52,7 +52,7 @@ def _leaves_room(model: str, options: EngineOptions) -> bool:
     plan = make_plan(model, options)
     config, limits = plan.description.config, plan.description.layout.limits
     dtype = plan.runner.model.build.dtype
-    size = weight_bytes(config, dtype) + limits.pages * limits.page_size * token_bytes(config, dtype)
+    size = weight_bytes(config, dtype) + limits.blocks * limits.page_size * token_bytes(config, dtype)
     return psutil.virtual_memory().available > 6 * size
 
 

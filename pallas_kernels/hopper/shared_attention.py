@@ -37,9 +37,11 @@ class Placed:
 
 def place_shared(numbers: jax.Array, spans: Spans, sizes: SharedSizes) -> Placed:
     plan, heads = sizes.unpack(numbers), sizes.heads
-    sequences = spans.sequence[plan.members[:, 0]]
     if not heads.window:
-        return Placed(sizes, plan, sequences, None, None)
+        return Placed(sizes, plan, spans.sequence[plan.members[:, 0]], None, None)
+    # Only the row that is furthest behind is sure to hold every page that any of them still sees.
+    hindmost = spans.position[plan.members].argmin(1)
+    sequences = spans.sequence[plan.members[jnp.arange(len(hindmost)), hindmost]]
     consumer, within = jnp.divmod(jnp.arange(SLAB_ROWS), WGMMA_ROWS)
     member = consumer * sizes.share + jnp.minimum(within // heads.group, sizes.share - 1)
     lowest = spans.first_visible(heads.window)[plan.members[:, member]]

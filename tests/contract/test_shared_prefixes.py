@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.generate import main
@@ -58,7 +58,7 @@ class SharingDevice(FakeDevice):
             self.riding += plan.lanes[-1] and step.decodes < len(step.spans)
             for (_, end, *_), members in zip(plan.items[: plan.lanes[-1]], plan.members, strict=False):
                 assert all(end <= positions[row] for row in members)
-                assert len({tuple(self.seats[seats[row]][2][: end // 16]) for row in members}) == 1
+                assert len({tuple(self.seats[seats[row]][2][0][: end // 16]) for row in members}) == 1
         return launched
 
 
@@ -155,7 +155,7 @@ def test_the_last_pages_of_a_layer_with_more_than_two_billion_elements(tiny_mode
     sampling = params(temperature=1, seed=1, n=8, max_tokens=40)
     huge = small_llm(tiny_model, num_gpu_blocks_override=2**19 + 256)
     cache, pool = huge._instance.runner.caches[0], huge._instance.loop.engine.scheduler.pool
-    assert pool.acquire([], 2**19) and cache.size // len(cache) * min(pool.free) >= 2**31
+    assert [pool.take(0) for _ in range(2**19)] and cache.size // len(cache) * min(pool.free) >= 2**31
     assert bits(generate(huge, TASKS, sampling)) == bits(generate(llm, TASKS, sampling))
     assert huge.stats.shared_key_reads > 0
     bundle = llm.export_kv(random_ids(9, 1200))

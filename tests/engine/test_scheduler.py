@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from jaxinfer.engine.engine import Engine, Launched, Readout
+from jaxinfer.engine.limits import Limits, Window
 from jaxinfer.engine.request import Asked, Request
-from jaxinfer.engine.scheduler import Limits
 from jaxinfer.engine.speculation import Speculation
 from jaxinfer.engine.stats import Stats
 from jaxinfer.runtime.runner import rows_to_read
@@ -29,31 +29,47 @@ def plain_request(ids, new_tokens, **asked):
     return Request(Asked(len(ids), len(ids) + new_tokens, SamplingParams(), **asked), array("i", ids))
 
 
+def tables_of(request):
+    progress = request.progress
+    return [progress.kept_pages or progress.pages, *progress.window_pages]
+
+
 class FakeDevice:
     """Learns of requests only as the real one does, and checks every page that attention would read."""
 
     def __init__(self, limits):
         self.limits, self.memory, self.seats = limits, {}, {}
+        self.windows = [Window(2**31), *limits.windows]
 
-    def slot(self, pages, position):
-        return pages[position // self.limits.page_size], position % self.limits.page_size
+    def slot(self, tables, table, position):
+        own_pool, size = self.windows[table].pages and table, self.limits.page_size
+        return own_pool, tables[table][position // size], position % size
+
+    def check_kv(self, tables, table, tokens, positions):
+        for at in positions:
+            assert self.memory[self.slot(tables, table, at)] == (table, kv_of(tokens[: at + 1]))
+
+    def store(self, tables, table, tokens):
+        self.memory[self.slot(tables, table, len(tokens) - 1)] = table, kv_of(tokens)
 
     def launch(self, step):
         for span in step.admitted:
-            self.seats[span.request.progress.seat] = [
+            request, progress = span.request, span.request.progress
+            self.seats[progress.seat] = [
                 span.position,
-                list(span.request.token_ids),
-                list(span.request.progress.pages),
+                list(request.token_ids),
+                [*map(list, tables_of(request))],
             ]
         for request, index in step.grown:
-            self.seats[request.progress.seat][2][index:] = [request.progress.pages[index]]
+            for own, pages in zip(self.seats[request.progress.seat][2], tables_of(request), strict=True):
+                own[index : index + 1] = [pages[index]]
         for seat, _, count, shift in step.catch_up:
             assert 0 <= self.seats[seat][0] + shift < self.seats[seat][0] - count
         for request, count in step.drafts:
             tokens = self.seats[request.progress.seat][1]
             for _ in range(count):  # about two in three are right
                 tokens.append((next_token(tokens) + (kv_of(tokens) % 3 == 0)) % VOCAB)
-        contexts, end = {}, 0
+        contexts, end, begun = {}, 0, {}
         for i, span in enumerate(step.spans):
             assert (
                 (span.row, span.count) == (i, 1)
@@ -62,17 +78,20 @@ class FakeDevice:
             )
             assert span.row >= end and span.count > 0
             end = span.row + span.count
-            computed, tokens, pages = seat = self.seats[span.request.progress.seat]
+            computed, tokens, tables = seat = self.seats[span.request.progress.seat]
             # The host counts the drafts of the step before as accepted.
             assert computed == span.position or (span.request.progress.unsettled and computed < span.position)
             seat[0] += span.count
+            begun.setdefault(span.request.progress.seat, computed)
             for offset, position in enumerate(range(computed, seat[0])):
                 contexts[span.row + offset] = tokens[: position + 1]
-                self.memory[self.slot(pages, position)] = kv_of(tokens[: position + 1])
+                for table in range(len(tables)):
+                    self.store(tables, table, tokens[: position + 1])
         assert end == step.rows <= self.limits.step_rows
-        for seat in {span.request.progress.seat for span in step.spans}:
-            computed, tokens, pages = self.seats[seat]
-            assert all(self.memory[self.slot(pages, at)] == kv_of(tokens[: at + 1]) for at in range(computed))
+        for seat, first in begun.items():
+            computed, tokens, tables = self.seats[seat]
+            for table, window in enumerate(self.windows):
+                self.check_kv(tables, table, tokens, range(max(0, first - window.size + 1), computed))
 
         kept = []
         for span in step.spans:
@@ -92,25 +111,34 @@ class FakeDevice:
         return Launched(readouts, [kept, [True] * len(kept)])
 
 
-def check_pages(scheduler):
-    pool, running = scheduler.pool, scheduler.running
-    held = Counter(page for request in running for page in request.progress.pages)
-    assert pool.holders == [held[page] for page in range(scheduler.limits.pages)]
-    assert sorted([*pool.free, *held]) == list(range(scheduler.limits.pages))
-    assert len({request.progress.seat for request in running}) == len(running) <= scheduler.limits.seats
-    assert not any(request.progress.pages for request in scheduler.waiting)
-    assert len(set(pool.page_by_hash.values())) == len(pool.page_by_hash)
-    prefixes = {}
-    ranks, run = scheduler.limits.ranks, scheduler.limits.segment_pages
-    for request in running:
-        for index, page in enumerate(request.progress.pages):
-            assert page % ranks == (request.progress.pages[0] + index // run) % ranks, (
-                "a segment is on the wrong rank"
-            )
-            if held[page] > 1:
-                end = (index + 1) * scheduler.limits.page_size
-                assert request.progress.computed >= end, "a shared page will be written to"
-                assert prefixes.setdefault(page, request.token_ids[:end]) == request.token_ids[:end]
+def check_pages(scheduler, exports=()):
+    limits, running, size = scheduler.limits, scheduler.running, scheduler.limits.page_size
+    own_pools = iter(scheduler.paging.pools[1:])
+    pools = [scheduler.pool, *(next(own_pools) if w.pages else scheduler.pool for w in limits.windows)]
+    held, contents = Counter(), {}
+    for request in {*running, *(request for request in exports if request.progress.kept_pages)}:
+        progress, tables = request.progress, tables_of(request)
+        for table, (pool, pages, passed) in enumerate(zip(pools, tables, [0, *progress.passed], strict=True)):
+            for index, page in enumerate(pages):
+                assert 0 <= page < len(pool.holders), "even a freed entry must name a page"
+                assert page % limits.ranks == (tables[0][0] + index // limits.segment_pages) % limits.ranks
+                held[pool, page] += index >= passed
+                if index >= passed and pool.holders[page] > 1:
+                    end = (index + 1) * size
+                    assert progress.computed >= end or progress.kept_pages, "a shared page will be written to"
+                    own = table, request.token_ids[:end]
+                    assert contents.setdefault((pool, page), own) == own
+            if table and not (
+                request.asked.keeps_pages or len(request.token_ids) > request.asked.prompt_length
+            ):
+                assert len(pages) - passed <= limits.most_held(limits.windows[table - 1].size)
+    for pool in scheduler.paging.pools:
+        assert pool.holders == [held[pool, page] for page in range(len(pool.holders))]
+        assert sorted(pool.free) == [page for page, holders in enumerate(pool.holders) if not holders]
+        assert sum(map(pool.left, range(limits.ranks))) == len(pool.free)
+        assert len(set(pool.page_by_hash.values())) == len(pool.page_by_hash)
+    assert len({request.progress.seat for request in running}) == len(running) <= limits.seats
+    assert not any(page for request in scheduler.waiting for page in tables_of(request))
 
 
 def random_request(rng, stems, capacity):
@@ -168,7 +196,7 @@ def simulate(seed, ranks, speculates):
         if given and rng.random() < 0.05:
             engine.abort([rng.choice(list(given))])
         if rng.random() < 0.01:
-            engine.scheduler.pool.forget()
+            engine.scheduler.paging.forget()
         engine.step()
         check_pages(engine.scheduler)
         if turn >= 80 and not engine.unfinished:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from jaxinfer.engine.engine import Engine, Launched, Purpose, Readout
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.speculation import Costs, Speculation
 from jaxinfer.engine.stats import Stats
 from tests.engine.test_scheduler import plain_request

@@ -11,13 +11,14 @@ import pytest
 from jax.sharding import Mesh
 
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.stats import Stats
 from jaxinfer.models.layers import TENSOR_AXIS
 from jaxinfer.runtime.compile.programs import Programs
-from jaxinfer.runtime.kv_pages import SLICE, KVPages
+from jaxinfer.runtime.kv_pages import NO_PAGE, SLICE, KVPages
+from jaxinfer.runtime.placement import Place
 from pallas_kernels.context import CONTEXT_AXIS
-from tests.engine.test_scheduler import VOCAB, FakeDevice, kv_of, plain_request
+from tests.engine.test_scheduler import VOCAB, FakeDevice, plain_request
 
 
 # The portable backend stores bits, and Hopper's stores bfloat16.
@@ -30,15 +31,15 @@ def test_pages_land_where_they_should_and_nowhere_else(size, stored):
     expected = rng.normal(size=(2, count + 5, 2, 3, size, 4)).astype(ml_dtypes.bfloat16).view(np.uint16)
     caches = [jax.device_put(layer.view(stored).copy()) for layer in expected]
     mesh = Mesh([jax.devices()[:1]], (CONTEXT_AXIS, TENSOR_AXIS))
-    pool = KVPages(Programs(mesh, "", Stats()), caches, kv.dtype)
+    pool = KVPages(Programs(mesh, "", Stats()), caches, [Place(0, 0), Place(1, 0)], kv.dtype)
     pool.warm_up()
 
     pages, first = rng.permutation(count + 5)[:count].tolist(), SLICE // size + 1
-    pool.write(kv, first, pages[first:])
+    pool.write({"kv": kv}, [[NO_PAGE] * first + pages[first:]])
     for at in range(first * size, count * size):
         expected[:, pages[at // size], :, :, at % size] = kv[at // 64, :, :, :, at % 64].view(np.uint16)
     assert np.stack(caches).tobytes() == expected.tobytes()
-    assert pool.read(pages[2 * SLICE // size : 3 * SLICE // size]).tobytes() == kv[8:12].tobytes()
+    assert pool.read([pages], 2)["kv"].tobytes() == kv[8:12].tobytes()
 
 
 def simulate(seed):
@@ -59,8 +60,9 @@ def simulate(seed):
             request = exports.pop(rng.randrange(len(exports)))
             ended = bool(request.result.finish_reason)
             seen["read" if ended else "aborted"] += 1
-            for at in range(request.asked.prompt_length * ended):
-                assert device.memory[device.slot(request.progress.kept_pages, at)] == kv_of(stem[: at + 1])
+            device.check_kv(
+                [request.progress.kept_pages], 0, stem, range(request.asked.prompt_length * ended)
+            )
             engine.abort([request])
         engine.step()
         held = Counter(page for request in engine.scheduler.running for page in request.progress.pages)

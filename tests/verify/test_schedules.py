@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxinfer.engine.engine import Engine
-from jaxinfer.engine.scheduler import Limits
+from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.stats import Stats
 from jaxinfer.verify.disturbances import _preempted
 from jaxinfer.verify.subject import Trial

@@ -23,6 +23,7 @@ from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bit
 from jaxinfer.runtime.drafting.base import Drafter, Logits
 from jaxinfer.runtime.forward import Arrays
 from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.placement import place_layers
 from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import StepRows, Targets, pack_batch, slots_of
@@ -59,7 +60,8 @@ class Eagle(Drafter):
 
     def allocate(self) -> EagleMemory:
         decoder, layout = self._config.decoder, self._layout
-        memory = allocate_memory(self._programs, decoder, self._build, layout, layout.draft_buckets[-1])
+        placement, rows = place_layers(decoder.states), layout.draft_buckets[-1]
+        memory = allocate_memory(self._programs, decoder, self._build, layout, placement, rows)
         shape = layout.limits.pages, decoder.hidden_size
         page_states = self._programs.zeros(shape, bits_dtype(self._build))
         return EagleMemory(memory.caches[0], page_states, memory.states.hidden, memory.rope)

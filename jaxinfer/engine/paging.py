@@ -1,0 +1,199 @@
+"""Which pages each request holds. Its main table keeps every position, and a window's only those in sight.
+
+An entry that a window has left behind still names some page on the right rank, whose keys are all masked.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxinfer.engine.limits import Limits
+from jaxinfer.engine.page_pool import PagePool
+from jaxinfer.engine.request import Progress, Request
+
+
+class Table(NamedTuple):
+    pool: PagePool
+    window: int = 0  # 0 in the main table
+    tag: bytes = b""  # follows a page's hash in its name, as tables may share a pool
+
+
+class Run(NamedTuple):
+    """Consecutive entries that a table wants: cached pages, and None for each that is to be fresh."""
+
+    table: Table
+    start: int
+    pages: Sequence[int | None]
+
+
+class Paging:
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self.pool = limits, PagePool(limits.pages, limits.ranks)
+        self._main = Table(self.pool)
+        self._windows = [
+            Table(PagePool(pages, limits.ranks) if pages else self.pool, size, b"%d" % number)
+            for number, (size, pages) in enumerate(limits.windows)
+        ]
+        self.pools = list(dict.fromkeys(table.pool for table in (self._main, *self._windows)))
+
+    def forget(self) -> None:
+        for pool in self.pools:
+            pool.forget()
+
+    def admit(self, request: Request, hashes: Sequence[bytes]) -> int | None:
+        """Returns how many of the hashed pages were cached, or None if there is no room.
+
+        The main table takes pages for all known tokens at once, so that a prefill does not stall half done.
+        A window takes them for itself and a chunk, and later trades old pages for new ones.
+        """
+        progress, size, known = request.progress, self._limits.page_size, request.uncomputed
+        rank, cached = self._lookup(hashes)
+        usable = self._usable(request, rank, hashes, len(cached)) if self._windows else len(cached)
+        # An export would hold all of a window's cached pages at once, which may never fit.
+        for hit in (usable, 0) if self._windows and request.asked.keeps_pages else (usable,):
+            end = pages = -(-known // size)
+            if self._windows:
+                begun = max(hit * size, min(table.window for table in self._windows))
+                end = min(pages, -(-(begun + self._limits.step_rows) // size))
+            runs = [Run(self._main, 0, [*cached[:hit], *[None] * (pages - hit)])]
+            for table in self._windows:
+                start = self._first_held(request, table, hit)
+                found = self._find(table, rank, hashes, range(start, hit))
+                runs.append(Run(table, start, [*found, *[None] * (end - hit)]))
+            if self._fits(rank, runs):
+                progress.pages, *progress.window_pages = self.acquire(rank, runs)
+                progress.capacity, progress.passed = end * size, [run.start for run in runs[1:]]
+                progress.forks = hit, len(cached), request.asked.prompt_length // size
+                return hit
+        return None
+
+    def add_page(self, progress: Progress) -> bool:
+        """One more in every table that ends at the request's capacity, or else in none."""
+        index = progress.capacity // self._limits.page_size
+        rank = self._rank(progress.pages[0], index)
+        short = [(self.pool, progress.pages)] if len(progress.pages) == index else []
+        short += zip((table.pool for table in self._windows), progress.window_pages, strict=True)
+        pools = [pool for pool, _ in short]
+        if any(pool.left(rank) < pools.count(pool) for pool in pools):
+            return False
+        for pool, pages in short:
+            pages.append(pool.take(rank))
+        progress.capacity += self._limits.page_size
+        return True
+
+    def publish(self, progress: Progress, end: int) -> None:
+        for index in range(progress.published_pages, end):
+            page_hash = progress.page_hashes[index]
+            self.pool.publish(progress.pages[index], page_hash)
+            for table, pages in zip(self._windows, progress.window_pages, strict=True):
+                table.pool.publish(pages[index], page_hash + table.tag)
+        progress.published_pages = end
+
+    def slide(self, request: Request, settled: int) -> int:
+        """Frees the pages that no position after the first `settled` pages sees. Returns how many."""
+        progress, freed = request.progress, 0
+        for number, table in enumerate(self._windows):
+            for index in range(progress.passed[number], self._first_held(request, table, settled)):
+                at_fork = any(index in self._before_fork(table, fork) for fork in progress.forks)
+                table.pool.release([progress.window_pages[number][index]], passed=not at_fork)
+                progress.passed[number], freed = index + 1, freed + 1
+        return freed
+
+    def release(self, progress: Progress, main_pages: Sequence[int]) -> None:
+        """The pages before a fork are marked as used last, since they serve when later ones are gone."""
+        for table, pages, passed in zip(self._windows, progress.window_pages, progress.passed, strict=True):
+            table.pool.release(pages[passed:])
+        self.pool.release(main_pages)
+        for table in self._windows:
+            for fork in {min(fork, progress.published_pages) for fork in progress.forks}:
+                before = self._before_fork(table, fork)
+                for page in self._find(table, main_pages[0], progress.page_hashes, before):
+                    if page is not None:
+                        table.pool.hold(page)
+                        table.pool.release([page])
+        progress.window_pages, progress.passed = [], []
+
+    def plan_import(self, hashes: Sequence[bytes]) -> tuple[int, list[Run]]:
+        """All pages if they fit. Otherwise the longest prefix that does, with only its last windows."""
+        rank, tables = self._lookup(hashes)[0], (self._main, *self._windows)
+
+        def runs(end: int, whole: bool = False) -> list[Run]:
+            starts = [self._before_fork(t, end).start if t.window and not whole else 0 for t in tables]
+            pairs = zip(tables, starts, strict=True)
+            return [Run(t, start, self._find(t, rank, hashes, range(start, end))) for t, start in pairs]
+
+        if self._fits(rank, everything := runs(len(hashes), whole=True)):
+            return rank, everything
+        ends = range(1, len(hashes) + 1)
+        return rank, runs(bisect_left(ends, True, key=lambda end: not self._fits(rank, runs(end))))
+
+    def release_imported(self, runs: Sequence[Run], held: Sequence[Sequence[int]]) -> None:
+        for (table, start, _), pages in reversed(list(zip(runs, held, strict=True))):
+            last = self._before_fork(table, len(pages)).start if table.window else 0
+            table.pool.release(pages[start:last], passed=True)
+            table.pool.release(pages[last:])
+
+    def acquire(self, rank: int, runs: Sequence[Run]) -> list[list[int]]:
+        """Holds runs that fit, and returns their tables. Before a run, page r stands in for any on rank r."""
+        for table, _, pages in runs:  # first, or a fresh page might evict one of these
+            for page in pages:
+                if page is not None:
+                    table.pool.hold(page)
+        return [
+            [self._rank(rank, index) for index in range(start)]
+            + [table.pool.take(self._rank(rank, i)) if p is None else p for i, p in enumerate(pages, start)]
+            for table, start, pages in runs
+        ]
+
+    def _lookup(self, hashes: Sequence[bytes]) -> tuple[int, list[int]]:
+        """The rank on which a sequence starts, and the main table's cached pages of its longest prefix."""
+        ranks = range(self._limits.ranks)
+        cached = max((list(self._prefix_from(rank, hashes)) for rank in ranks), key=len)
+        return cached[0] % len(ranks) if cached else max(ranks, key=self.pool.left), cached
+
+    def _fits(self, rank: int, runs: Sequence[Run]) -> bool:
+        needed = Counter(
+            (table.pool, self._rank(rank, index))
+            for table, start, pages in runs
+            for index, page in enumerate(pages, start)
+            if page is None or not table.pool.holders[page]
+        )
+        return all(count <= pool.left(on_rank) for (pool, on_rank), count in needed.items())
+
+    def _rank(self, first: int, index: int) -> int:
+        """A sequence takes a segment from each rank in turn. `first` is its first page, or its rank."""
+        return (first + index // self._limits.segment_pages) % self._limits.ranks
+
+    def _find(self, table: Table, first: int, hashes: Sequence[bytes], indices: range) -> list[int | None]:
+        return [table.pool.page_by_hash.get((hashes[i] + table.tag, self._rank(first, i))) for i in indices]
+
+    def _prefix_from(self, rank: int, hashes: Sequence[bytes]) -> Iterator[int]:
+        for index, page_hash in enumerate(hashes):
+            if (page := self.pool.page_by_hash.get((page_hash, self._rank(rank, index)))) is None:
+                return
+            yield page
+
+    def _usable(self, request: Request, rank: int, hashes: Sequence[bytes], hit: int) -> int:
+        """The longest prefix, of up to `hit` pages, whose last windows are cached too."""
+        for index in reversed(range(hit)):
+            if not (needing := [t for t in self._windows if self._first_held(request, t, hit) <= index]):
+                break
+            if any(self._find(table, rank, hashes, range(index, index + 1)) == [None] for table in needing):
+                hit = index
+        return hit
+
+    def _first_seen(self, table: Table, index: int) -> int:
+        """The first page that the first position of page `index` sees."""
+        size = self._limits.page_size
+        return max(0, index * size - table.window + 1) // size
+
+    def _first_held(self, request: Request, table: Table, index: int) -> int:
+        """An export also holds whatever it has yet to read."""
+        first = self._first_seen(table, index)
+        unread = request.progress.exported // self._limits.page_size
+        return min(first, unread) if request.asked.keeps_pages else first
+
+    def _before_fork(self, table: Table, fork: int) -> range:
+        """The pages that another request needs to go on from page `fork`, or from the one before."""
+        return range(self._first_seen(table, fork - 1), fork)
