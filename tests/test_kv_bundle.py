@@ -16,6 +16,7 @@ import xxhash
 from jaxinfer import KVBundle
 
 SAMPLE = Path(__file__).parent / "samples" / "kv-v1.safetensors"
+SAMPLE_2 = SAMPLE.with_name("kv-v2.safetensors")
 DTYPES = [ml_dtypes.bfloat16, np.float32]
 
 
@@ -26,13 +27,17 @@ def counting_kv(dtype=ml_dtypes.bfloat16):
     return kv
 
 
+def two_shapes():
+    return {"kv": counting_kv(), "kv_1x1": counting_kv()[..., 1:].copy()}
+
+
 def seal(kv):
     return KVBundle.seal(range(70), kv, "0123456789abcdef", {"weights": "w", "config": {"num_layers": 1}})
 
 
 def contents(bundle):
-    arrays = bundle.token_ids, bundle.kv, bundle.block_digests
-    described = bundle.digest, bundle.fingerprint, bundle.fingerprint_parts
+    arrays = bundle.token_ids, *bundle.states.values(), bundle.block_digests
+    described = list(bundle.states), bundle.digest, bundle.fingerprint, bundle.fingerprint_parts
     return described, [(x.dtype, x.shape, x.tobytes()) for x in arrays]
 
 
@@ -51,6 +56,25 @@ def test_version_1_still_opens(read):
     assert contents(bundle) == contents(seal(counting_kv()))
 
 
+def test_version_2_still_opens(read):
+    bundle = read(SAMPLE_2.read_bytes())
+    assert bundle.digest == "6bd8f25597cf15e423d5fdd23e727058"
+    assert contents(bundle) == contents(seal(two_shapes())) == contents(read(bundle.to_bytes()))
+    assert bundle.kv is bundle.states["kv"] and bundle.nbytes == 1536
+
+
+def test_every_state_is_checked():
+    bundle, other = seal(two_shapes()), two_shapes()["kv_1x1"]
+    other[1, 0, 1, 0, 3] = np.nan
+    for damaged, message in [
+        (dataclasses.replace(bundle, other_states={"kv_1x1": other}), "positions 64 to 69 does not match"),
+        (dataclasses.replace(bundle, other_states={}), "wrong shapes"),
+        (seal(two_shapes() | {"kv_1x1": other}), "V of positions 64 to 69 is not finite"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            damaged.verify()
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_round_trips(tmp_path, read, dtype):
     bundle = seal(counting_kv(dtype))
@@ -67,8 +91,11 @@ def test_the_file_is_plain_safetensors_with_a_digest_for_each_64_positions():
     ]
 
 
-def test_a_flipped_bit_anywhere_is_refused(read):
-    data = SAMPLE.read_bytes()
+@pytest.mark.parametrize(
+    "sample", [pytest.param(SAMPLE, marks=pytest.mark.exhaustive), SAMPLE_2], ids=["1", "2"]
+)
+def test_a_flipped_bit_anywhere_is_refused(read, sample):
+    data = sample.read_bytes()
     for at in range(len(data)):
         with pytest.raises(ValueError, match=r"truncated or damaged|format"):
             read(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])

@@ -64,7 +64,7 @@ class Paging:
             if self._fits(rank, runs):
                 progress.pages, *progress.window_pages = self.acquire(rank, runs)
                 progress.capacity, progress.passed = end * size, [run.start for run in runs[1:]]
-                progress.forks = hit, len(cached), request.asked.prompt_length // size
+                progress.forks = hit, len(cached)
                 return hit
         return None
 
@@ -91,28 +91,32 @@ class Paging:
         progress.published_pages = end
 
     def slide(self, request: Request, settled: int) -> int:
-        """Frees the pages that no position after the first `settled` pages sees. Returns how many."""
+        """Frees the pages that no position after the first `settled` pages sees. Returns how many.
+
+        With a prefix cache it holds on to the window at its prompt's end, however full the pool: other
+        samples start there, and so does a next turn that drops this one's thoughts.
+        """
         progress, freed = request.progress, 0
+        prompt_end = request.asked.prompt_length // self._limits.page_size
         for number, table in enumerate(self._windows):
             for index in range(progress.passed[number], self._first_held(request, table, settled)):
-                at_fork = any(index in self._before_fork(table, fork) for fork in progress.forks)
-                table.pool.release([progress.window_pages[number][index]], passed=not at_fork)
-                progress.passed[number], freed = index + 1, freed + 1
+                page, progress.passed[number] = progress.window_pages[number][index], index + 1
+                if self._limits.prefix_caching and index in self._before_fork(table, prompt_end):
+                    progress.pinned.append((number, page))
+                else:
+                    at_fork = any(index in self._before_fork(table, fork) for fork in progress.forks)
+                    table.pool.release([page], passed=not at_fork)
+                    freed += 1
         return freed
 
     def release(self, progress: Progress, main_pages: Sequence[int]) -> None:
-        """The pages before a fork are marked as used last, since they serve when later ones are gone."""
+        """The prompt's last window goes last, since it serves when later pages have been evicted."""
         for table, pages, passed in zip(self._windows, progress.window_pages, progress.passed, strict=True):
             table.pool.release(pages[passed:])
         self.pool.release(main_pages)
-        for table in self._windows:
-            for fork in {min(fork, progress.published_pages) for fork in progress.forks}:
-                before = self._before_fork(table, fork)
-                for page in self._find(table, main_pages[0], progress.page_hashes, before):
-                    if page is not None:
-                        table.pool.hold(page)
-                        table.pool.release([page])
-        progress.window_pages, progress.passed = [], []
+        for number, page in progress.pinned:
+            self._windows[number].pool.release([page])
+        progress.window_pages, progress.passed, progress.pinned = [], [], []
 
     def plan_import(self, hashes: Sequence[bytes]) -> tuple[int, list[Run]]:
         """All pages if they fit. Otherwise the longest prefix that does, with only its last windows."""

@@ -59,9 +59,10 @@ class Progress:
 
     # With windows, for each of which it has a table beside `pages`.
     window_pages: list[list[int]] = field(default_factory=list)
-    passed: list[int] = field(default_factory=list)  # each table's first entries, which it no longer holds
+    passed: list[int] = field(default_factory=list)  # each table's first entries, which it no longer reads
+    pinned: list[tuple[int, int]] = field(default_factory=list)  # of those, the tables and pages still held
     settled_pages: int = 0  # those that no rejected draft or stop can take back
-    forks: tuple[int, ...] = ()  # pages from which other requests are likely to go their own way
+    forks: tuple[int, ...] = ()  # where its prefix hit ended, and where it would have with no window
     exported: int = 0  # positions that an export has read
 
     # With speculation.

@@ -1,16 +1,21 @@
 """Pages that a sliding window has left behind, given to other positions while the request still runs."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxinfer.engine.limits import Limits
+from jaxinfer.engine.limits import Limits, Window
 from jaxinfer.sampling_params import SamplingParams
 from jaxinfer.verify.subject import Row, Subject
 from jaxinfer.verify.traffic import NEW_TOKENS, Traffic
 
 _ENDLESS = 2**31  # a window that leaves nothing behind
 _CHUNK = 128
+
+
+def never_freeing(windows: Sequence[Window]) -> tuple[Window, ...]:
+    return tuple(window._replace(size=_ENDLESS) for window in windows)
 
 
 def pool_of(blocks: int, limits: Limits) -> dict[str, Any]:
@@ -26,7 +31,7 @@ def windows_row(subject: Subject) -> Row:
     if not limits.windows:
         return Row(name, None, "it takes a model whose window is shorter than max_model_len")
     size, chunk = limits.page_size, min(_CHUNK, limits.step_rows)
-    whole = replace(limits, windows=tuple(window._replace(size=_ENDLESS) for window in limits.windows))
+    whole = replace(limits, windows=never_freeing(limits.windows))
     window, longest = max(window.size for window in limits.windows), whole.longest
     length = min(window + 1024, subject.layout.max_length, longest) - NEW_TOKENS
     if length < window + 2 * size:

@@ -118,6 +118,7 @@ def check_pages(scheduler, exports=()):
     held, contents = Counter(), {}
     for request in {*running, *(request for request in exports if request.progress.kept_pages)}:
         progress, tables = request.progress, tables_of(request)
+        held.update((pools[1 + window], page) for window, page in progress.pinned)
         for table, (pool, pages, passed) in enumerate(zip(pools, tables, [0, *progress.passed], strict=True)):
             for index, page in enumerate(pages):
                 assert 0 <= page < len(pool.holders), "even a freed entry must name a page"

@@ -109,8 +109,8 @@ def test_random_traffic_reads_no_freed_page_and_loses_none(ranks, speculates, ru
     assert all(seen[event] > 5 for event in events + ["accepted", "rejected"] * speculates), seen
 
 
-# Gemma's five windows to one full table. Nothing freed, its pool would hold 800 tokens.
-GEMMA = Limits(seats=4, step_rows=32, pages=1200, page_size=4, windows=(Window(16),) * 5, export_slice=16)
+# Gemma's five windows to one full table. Nothing freed, its pool would hold 400 tokens.
+GEMMA = Limits(seats=4, step_rows=32, pages=600, page_size=4, windows=(Window(16),) * 5, export_slice=16)
 LLAMA = replace(GEMMA, pages=10_000, windows=())
 
 
@@ -132,8 +132,8 @@ class Traffic:
 
 def rollouts(traffic):
     """Most samples wait for a seat until others have left the prompt far behind."""
-    for length in (199, 200, 201):
-        traffic.run([traffic.text(length)] * 9, 60)
+    for length in (99, 100, 101):
+        traffic.run([traffic.text(length)] * 6, 120)
 
 
 def agents(traffic, keeps_replies=True):
@@ -151,7 +151,7 @@ def agents_whose_template_drops_the_thoughts(traffic):
 
 
 def questions_about_one_document(traffic):
-    document = traffic.text(300)
+    document = traffic.text(200)
     for length in (40, 1, 90, 17):
         traffic.run([document + traffic.text(length)], 5)
 
@@ -165,10 +165,20 @@ def test_the_cache_hits_as_it_does_with_no_window_and_no_eviction(work):
     assert windowed.hits == plain.hits and sum(plain.hits) > 0
 
 
+def test_samples_that_wait_or_are_preempted_in_a_full_pool_never_compute_the_prompt_again():
+    traffic = Traffic(replace(GEMMA, pages=200))
+    scheduler, admitted = traffic.engine.scheduler, []
+    traffic.engine.add(plain_request([1] * 99, 60 + 20 * i) for i in range(7))
+    while traffic.engine.unfinished:
+        step = traffic.engine.step()
+        admitted += [request.progress.forks[0] for request in step[0]]
+    assert len(admitted) > 7 and min(admitted[1:]) >= 96 // 4 and not scheduler.waiting
+
+
 def test_a_long_prompt_does_not_evict_the_end_of_a_conversation():
     traffic = Traffic(GEMMA)
     (chat,) = traffic.run([traffic.text(100)], 21)
-    traffic.run([traffic.text(600)], 1)  # its windows go through more than twice the pool
+    traffic.run([traffic.text(600)], 1)  # its windows go through more pages than the pool has
     traffic.run([chat + traffic.text(5)], 1)
     assert traffic.hits[-1] == 120
 

@@ -137,6 +137,19 @@ def test_the_lanes_get_equal_shares(groups, size, prefix):
     assert prefix / 16 <= loads.max() <= loads.mean() + SEGMENT
 
 
+def test_under_a_window_a_pack_reads_through_the_table_that_has_freed_the_least():
+    planned_at, positions = (
+        [2100, 2050, 2080],
+        np.int32([2101, 2090, 2081, 0, 0, 0, 0, 0]),
+    )  # drafts reordered them
+    sizes, order = SharedSizes(8, Heads(32, 8, 128, 700), 4096, 132), np.arange(8, dtype=np.int32)
+    numbers = planned(tree_of([(2048, range(3))], planned_at, 64), planned_at, 64, sizes).numbers
+    placed = place_shared(
+        jnp.asarray(numbers), Spans(*map(jnp.asarray, (order + 10, order, positions, order < 3, 3))), sizes
+    )
+    assert set(placed.sequences[: placed.plan.lanes[-1]].tolist()) == {12}
+
+
 def final_states(backend, heads, q, cache, table, spans, numbers):
     """Before the division and the rounding, which would hide most differences."""
     rows, length, shared, resume = len(q), table.shape[1] * cache.shape[3], None, None
@@ -173,6 +186,8 @@ def test_shared_reads_leave_the_same_float32_states(heads, name):
         spans = Spans(order[::-1], order, np.resize(np.int32(positions), rows), order * 0 + 1, np.int32(live))
         reads = planned(pages, positions, page_size, SharedSizes(rows, heads, 16384, backend.workers(heads)))
         assert heads.window or reads.keys_saved(np.zeros(live, int)) > 0
+        for row, lowest in enumerate(lowest_keys(positions, heads.window)):
+            table[row, : lowest // page_size] = 0  # freed
         apart, together = (attend(q, cache, table[::-1], spans, work) for work in (None, reads.numbers))
         for expected, found in zip(apart, together, strict=True):
             expected, found = np.asarray(expected)[:live], np.asarray(found)[:live]
