@@ -52,8 +52,11 @@ class PagePool:
 
     def take(self, rank: int) -> int:
         spare, kept = self._spare[rank], self._kept[rank]
-        has_unnamed = spare and next(iter(spare)) not in self._hash_by_page
-        queue = spare if has_unnamed or len(spare) * KEPT_FOR_EACH_PASSED > len(kept) else kept
+        queue = spare
+        if len(spare) * KEPT_FOR_EACH_PASSED <= len(kept) and (
+            not spare or next(iter(spare)) in self._hash_by_page
+        ):
+            queue = kept
         page, _ = queue.popitem(last=False)
         if page in self._hash_by_page:
             del self.page_by_hash[self._hash_by_page.pop(page)]

@@ -35,7 +35,8 @@ class Paging:
             Table(PagePool(pages, limits.ranks) if pages else self.pool, size, b"%d" % number)
             for number, (size, pages) in enumerate(limits.windows)
         ]
-        self.pools = list(dict.fromkeys(table.pool for table in (self._main, *self._windows)))
+        self._tables = self._main, *self._windows
+        self.pools = list(dict.fromkeys(table.pool for table in self._tables))
 
     def forget(self) -> None:
         for pool in self.pools:
@@ -72,22 +73,22 @@ class Paging:
         """One more in every table that ends at the request's capacity, or else in none."""
         index = progress.capacity // self._limits.page_size
         rank = self._rank(progress.pages[0], index)
-        short = [(self.pool, progress.pages)] if len(progress.pages) == index else []
-        short += zip((table.pool for table in self._windows), progress.window_pages, strict=True)
-        pools = [pool for pool, _ in short]
-        if any(pool.left(rank) < pools.count(pool) for pool in pools):
-            return False
-        for pool, pages in short:
+        tables: Sequence[tuple[PagePool, list[int]]] = [(self.pool, progress.pages)]
+        if self._windows:
+            pairs = zip(self._tables, (progress.pages, *progress.window_pages), strict=True)
+            tables = [(table.pool, pages) for table, pages in pairs if len(pages) == index]
+        for pool, _ in tables:
+            if pool.left(rank) < sum(pool is other for other, _ in tables):
+                return False
+        for pool, pages in tables:
             pages.append(pool.take(rank))
         progress.capacity += self._limits.page_size
         return True
 
     def publish(self, progress: Progress, end: int) -> None:
-        for index in range(progress.published_pages, end):
-            page_hash = progress.page_hashes[index]
-            self.pool.publish(progress.pages[index], page_hash)
-            for table, pages in zip(self._windows, progress.window_pages, strict=True):
-                table.pool.publish(pages[index], page_hash + table.tag)
+        for (pool, _, tag), pages in zip(self._tables, (progress.pages, *progress.window_pages), strict=True):
+            for index in range(progress.published_pages, end):
+                pool.publish(pages[index], progress.page_hashes[index] + tag)
         progress.published_pages = end
 
     def slide(self, request: Request, settled: int) -> int:
@@ -120,7 +121,7 @@ class Paging:
 
     def plan_import(self, hashes: Sequence[bytes]) -> tuple[int, list[Run]]:
         """All pages if they fit. Otherwise the longest prefix that does, with only its last windows."""
-        rank, tables = self._lookup(hashes)[0], (self._main, *self._windows)
+        rank, tables = self._lookup(hashes)[0], self._tables
 
         def runs(end: int, whole: bool = False) -> list[Run]:
             starts = [self._before_fork(t, end).start if t.window and not whole else 0 for t in tables]
@@ -157,6 +158,10 @@ class Paging:
         return cached[0] % len(ranks) if cached else max(ranks, key=self.pool.left), cached
 
     def _fits(self, rank: int, runs: Sequence[Run]) -> bool:
+        if min(pool.left(r) for pool in self.pools for r in range(self._limits.ranks)) >= sum(
+            len(run.pages) for run in runs
+        ):
+            return True
         needed = Counter(
             (table.pool, self._rank(rank, index))
             for table, start, pages in runs
