@@ -13,13 +13,14 @@ from convert.conversion import convert
 from jaxinfer.checkpoint import open_checkpoint
 from jaxinfer.checkpoint.tensors import StoredTensor, under_llama_names
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families import FAMILIES as KNOWN_FAMILIES
 from jaxinfer.models.quantization import Scheme
 from tests.contract.speculation.heads import TAPS, eagle1, eagle3, save_head
 from tests.contract.test_accuracy import check_float32, our_logprobs, their_logprobs
 from tests.contract.test_families import FAMILIES, NEWER, assert_invariant, subject_of
 from tests.contract.test_granite import identity, load
 from tests.support.helpers import params, random_ids, small_llm
-from tests.support.tiny import PHI_4, SHAPE, save_model
+from tests.support.tiny import FULL, PHI_4, SHAPE, SLIDING, save_model
 from tests.support.tiny_w8a8 import settings_for
 from tests.training import test_policy_gradients as gradients
 from tests.training.rollouts import roll_out
@@ -92,7 +93,10 @@ def test_speculation_changes_no_bit(model, family, tmp_path, method):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=pytest.mark.gpu_families if name == "gemma 4" else exhaustive) for name in NEWER],
+    [
+        pytest.param(name, marks=pytest.mark.gpu_families if name == "gemma 4" else exhaustive)
+        for name in NEWER
+    ],
 )
 def test_the_policy_gives_the_rollouts_bits(model):
     llm, prompts = load(model), [random_ids(0, 210), [5]]
@@ -126,6 +130,18 @@ def test_longrope_has_one_table_whatever_the_engines_length(tmp_path):
     assert np.abs(ours - their_logprobs(model, "float32", tokens)).max() > 0.01
     cut = {"max_position_embeddings": 32, "rope_scaling": {"factor": 2048 / 32}}
     check_float32(load(model, dtype="float32", max_model_len=32, hf_overrides=cut), model, prompt)
+
+
+def test_the_family_in_the_manual_agrees_with_transformers(tmp_path, monkeypatch):
+    manual = Path(__file__).parents[2] / "docs" / "extending.md"
+    source = manual.read_text().partition("```python\n")[2].partition("```")[0]
+    assert source.count("\n") < 40
+    exec(source, names := {})
+    monkeypatch.setitem(KNOWN_FAMILIES, "exaone4", names["Exaone4"]())
+    model = save_model(
+        tmp_path, tokenizer=False, model_type="exaone4", sliding_window=20, layer_types=[SLIDING, FULL]
+    )
+    check_float32(load(model, dtype="float32"), model, random_ids(0, 40))
 
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
