@@ -1,5 +1,7 @@
 """Llama 2 and 3, and Mistral."""
 
+from typing import ClassVar
+
 from jaxinfer.models._settings import flag
 from jaxinfer.models.families.family import Family, Fields, Settings, layer_window, sliding_window
 
@@ -10,7 +12,8 @@ def attention_biases(settings: Settings) -> Fields:
 
 class Llama(Family):
     model_types = ("llama",)
-    architectures = ("LlamaForCausalLM", "LLaMAForCausalLM")  # the first conversions spell it the second way
+    # The first conversions spell it the second way.
+    architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "LLaMAForCausalLM")
 
     def features(self, settings: Settings) -> Fields:
         return attention_biases(settings) | {"mlp_bias": flag(settings, "mlp_bias")}

@@ -198,7 +198,8 @@ class Olmo3(_Grouped):
     MARKERS = (CLOSER,)
 
     def read(self, text: str, at: int, tools: Tools, ended: bool) -> Read:
-        calls, at = [], at + len(self.OPENERS[0])
+        calls: list[FunctionCall] = []
+        at += len(self.OPENERS[0])
         while not calls or _PYTHON_CALL.match(text, at):
             call, at = _python_call(text, at)
             calls.append(call)
