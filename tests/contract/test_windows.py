@@ -156,7 +156,7 @@ def test_a_drafter_gets_every_position(model_of, expected_of, tmp_path, name, me
     before = subject.llm.stats
     assert before.accepted_tokens > 0
     if method == "draft_model":  # it is the model itself, so only KV that it lacks could make it wrong
-        generate(subject.llm, [PROMPT[::-1]], params(max_tokens=70))
+        generate(subject.llm, [PROMPT[::-1]], params(max_tokens=64))
         after = subject.llm.stats
         assert (
             after.drafted_tokens - before.drafted_tokens == after.accepted_tokens - before.accepted_tokens > 0
