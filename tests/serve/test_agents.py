@@ -1,6 +1,9 @@
 """Tools, thoughts and structured output over the three chat routes, with the official clients."""
 
 import json
+import re
+import threading
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 
 import pytest
@@ -16,9 +19,10 @@ import pydantic
 
 from jaxinfer import SamplingParams
 from jaxinfer.sampling_params import StructuredOutputsParams
+from jaxinfer.text.grammar import Grammar
 from jaxinfer.text.replies.form import ReplyForm
 from tests.serve.conftest import SMALL
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, joined
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, KEY, joined, wait_until
 from tests.serve.test_wind_down import in_this_process
 from tests.support.calls import COUNT, PAINT, TEMPLATES, tool
 from tests.support.helpers import small_llm
@@ -168,6 +172,23 @@ def test_responses_take_custom_tools_and_namespaces(agents, say):
     assert again["seed"] == agents.post(CHAT, messages=history, max_tokens=1)["seed"]
 
 
+def test_a_custom_tools_grammar_is_enforced_or_its_forced_call_is_refused(agents, client):
+    def dial(syntax, definition, choice="required"):
+        format = {"type": "grammar", "syntax": syntax, "definition": definition}
+        return {"tools": [{"type": "custom", "name": "dial", "format": format}], "tool_choice": choice}
+
+    assert "pattern" in agents.refusal(RESPONSES, input="a", **dial("regex", "(?=a)", "auto"))["message"]
+    for regex in (r'\d{3}"|\d{2}"', r'^\d{3}"$'):
+        item = client.responses.create(
+            model="tiny", input="a", reasoning={"effort": "none"}, **dial("regex", regex)
+        ).output[0]
+        assert item.type == "custom_tool_call" and re.fullmatch(regex, item.input)
+    assert (
+        "Lark grammar of 'dial'"
+        in agents.refusal(RESPONSES, input="a", **dial("lark", "start: /a/"))["message"]
+    )
+
+
 def test_messages(agents, claude, say):
     say(SCRIPT)
     asked = {"model": "tiny", "messages": HELLO, "tools": [ANTHROPIC_COUNT], "max_tokens": 300}
@@ -259,6 +280,32 @@ def test_a_last_turn_of_the_assistants_is_continued(agents):
     assert agents.post(f"{MESSAGES}/count_tokens", messages=turns) == {"input_tokens": count}
 
 
+def test_messages_drop_no_last_call_and_no_example(agents):
+    def count(**body):
+        return agents.post(f"{MESSAGES}/count_tokens", **body)["input_tokens"]
+
+    use = {"type": "tool_use", "id": "a", "name": "count", "input": {"to": 2}}
+    called = {
+        "role": "assistant",
+        "content": "So.",
+        "tool_calls": [{"function": {"name": "count", "arguments": {"to": 2}}}],
+    }
+    turns = [*HELLO, {"role": "assistant", "content": [text("So."), use]}]
+    assert count(messages=turns) == agents.post("/tokenize", messages=[*HELLO, called])["count"]
+    with_examples = ANTHROPIC_COUNT | {"input_examples": [{"to": 2}]}
+    described = ANTHROPIC_COUNT | {"description": '\nExamples of input: [{"to": 2}]'}
+    assert count(messages=HELLO, tools=[with_examples]) == count(messages=HELLO, tools=[described])
+
+
+def test_a_budget_for_thoughts_passes_only_if_max_tokens_keeps_it(agents, claude):
+    asked = {"model": "tiny", "messages": HELLO, "thinking": {"type": "enabled", "budget_tokens": 4}}
+    assert claude.messages.create(**asked, max_tokens=5).content[0].type == "thinking"
+    with pytest.raises(anthropic.BadRequestError, match="budget_tokens"):
+        claude.messages.create(**asked, max_tokens=6)
+    assert "budget_tokens" in agents.refusal(MESSAGES, **asked)["message"]
+    assert claude.messages.count_tokens(**asked).input_tokens
+
+
 def test_equal_prompts_in_one_request_get_different_derived_seeds(agents):
     first, again = (agents.post(prompt=["a", "a"], max_tokens=4) for _ in range(2))
     assert len(set(first["seed"])) == 2 and first["choices"] == again["choices"]
@@ -297,11 +344,44 @@ def test_calls_can_be_sent_back_offline(agent_llm):
     assert output.outputs[0].tool_calls is None
 
 
-def test_beside_tools_the_model_is_told_what_its_answer_must_be(agent_llm):
-    params = SamplingParams(max_tokens=1, structured_outputs={"choice": ["yes", "no"]})
-    with_tools, without = (agent_llm.chat(HELLO, params, False, tools=some)[0] for some in ([COUNT], None))
-    assert "Hello\n\nOnce you need no more tools, answer with one of these: yes, no" in with_tools.prompt
-    assert without.prompt == "user: Hello<|end|>assistant: "
+@pytest.mark.parametrize(
+    "odd", [{"type": "code_interpreter"}, {"name": "f", "parameters": [{"name": "x"}]}, None]
+)
+def test_offline_tools_in_any_form_only_reach_the_template(agent_llm, odd):
+    tools, params = [COUNT, odd or PAINT], SamplingParams(seed=1, max_tokens=8)
+    with pytest.warns(UserWarning, match=r"neither parsed.*tools\[1\]") if odd else nullcontext():
+        (output,) = agent_llm.chat(HELLO, params, False, tools=tools)
+    prompt = "".join(json.dumps(each) + "\n" for each in tools) + "user: Hello<|end|>assistant: "
+    (plain,) = agent_llm.generate(output.prompt_token_ids, params, use_tqdm=False)
+    assert (output.prompt, output.fingerprint) == (prompt, agent_llm.fingerprint)
+    assert output.outputs[0].token_ids == plain.outputs[0].token_ids
+
+
+def test_beside_tools_the_system_message_says_what_the_answer_must_be(agent_llm):
+    def prompt(messages, tools=(COUNT,), **more):
+        params = SamplingParams(max_tokens=1, structured_outputs={"choice": ["yes", "no"], **more})
+        return agent_llm.chat(messages, params, False, tools=list(tools))[0].prompt
+
+    line, hello = (
+        """When you have the tools' results, reply only with one of these: ["yes", "no"]""",
+        "user: Hello<|end|>",
+    )
+    assert f"system: {line}<|end|>{hello}" in prompt(HELLO)
+    assert f"system: Be brief.\n{line}<|end|>{hello}" in prompt(
+        [{"role": "system", "content": "Be brief."}, *HELLO]
+    )
+    assert prompt([*HELLO, {"role": "assistant", "content": "no"}, *HELLO]).startswith(prompt(HELLO))
+    assert "system" not in prompt(HELLO, tools=[]) + prompt(HELLO, start_after="So")
+
+
+@pytest.mark.parametrize("tools", [None, [COUNT]])
+def test_a_choice_is_the_same_choice_beside_thoughts_or_tools(agents, agent_llm, tools):
+    """A special token's name stays text, and as many choices fit."""
+    no_markup = {agent_llm.get_tokenizer().convert_tokens_to_ids("<"): -50}
+    asked = {"messages": HELLO, "tools": tools, "logit_bias": no_markup}
+    for choices in (["a<|end|>b"], [f"label {i}" for i in range(3 if tools else 40000)]):
+        (choice,) = agents.post(CHAT, **asked, structured_outputs={"choice": choices})["choices"]
+        assert choice["message"]["content"] in choices
 
 
 def test_a_named_call_on_every_route(client, claude):
@@ -345,6 +425,27 @@ def test_structured_output_on_every_route(server, llm):
     assert started["choices"][0]["text"] == "{"
 
 
+def test_more_slow_grammars_than_the_server_has_threads_hold_up_no_other_request(agents, monkeypatch):
+    compile, release, held = Grammar._compile, threading.Event(), []
+
+    def slowly(grammar):
+        if grammar._params.regex:
+            held.append(grammar)
+            release.wait(120)
+        return compile(grammar)
+
+    monkeypatch.setattr(Grammar, "_compile", slowly)
+    with ExitStack() as stack:
+        stack.callback(release.set)
+        bodies = ({"prompt": "a", "structured_outputs": {"regex": f"slow{i}"}} for i in [0, *range(12)])
+        leaving, staying, *_ = (stack.enter_context(agents.send_raw(**body)) for body in bodies)
+        wait_until(lambda: len(set(held)) >= 12, 20)
+        leaving.close()
+        assert agents.post(prompt="a", structured_outputs={"choice": ["b"]})["choices"][0]["text"] == "b"
+        release.set()
+        assert staying.recv(12) == b"HTTP/1.1 200"
+
+
 UNIQUE = {"type": "array", "uniqueItems": True}
 IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
 
@@ -361,6 +462,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (COMPLETIONS, "reasoning_effort", "low", "does not support"),
         (RESPONSES, "previous_response_id", "resp_1", "nothing is stored"),
         (RESPONSES, "input", [{"id": "msg_1"}], "item_reference"),
+        (RESPONSES, "input", [{"type": "reasoning", "summary": []}], "nothing to show"),
         (RESPONSES, "input", IMAGE, "input_text"),
         (RESPONSES, "input", "a" * 1280, "too long"),
         (RESPONSES, "max_output_tokens", 1281, "max_model_len"),
@@ -369,6 +471,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         (MESSAGES, "messages", IMAGE, "image"),
         (MESSAGES, "stop_sequences", ["a"] * 65, "--max-stop-strings"),
         (MESSAGES, "tools", [{"type": "web_search_20250305", "name": "web_search"}], "custom"),
+        (MESSAGES, "thinking", {"type": "disable"}, "disabled"),
         (MESSAGES, "n", 2, "does not support"),
     ],
     ids=lambda value: str(value)[:20],

@@ -214,6 +214,19 @@ def test_a_limit_empties_the_mask_unless_only_a_draft_reached_it(bench, monkeypa
     assert bench.allowed(guide, [b]) == [bench.eos]
 
 
+@pytest.mark.parametrize("drafts", [0, 8])
+def test_rejected_drafts_that_fill_the_matchers_cache_change_no_mask(bench, monkeypatch, drafts):
+    """Nearly every new run of letters is a new state, and the text alone needs only a few."""
+    monkeypatch.setattr(grammar_module, "_LIMITS", LLParserLimits(max_lexer_states=100))
+    guide, letters = bench.guide(regex="[ab]*a[ab]{12}"), bench.tokenizer.encode("ab", False)
+    for step in range(40):
+        fork, masks = guide.fork(), open_masks(drafts + 1, SIZE)
+        fill_masks(masks, [Walk(fork, range(len(masks)), random.Random(step).choices(letters, k=drafts))])
+        guide.recover_from(fork)
+        assert all(allows(mask, letter) for mask in masks for letter in letters)
+        guide.follow(letters[1])
+
+
 def nested(depth):
     return '{"items":' * (depth - 1) + "{}" + "}" * (depth - 1)
 
@@ -301,6 +314,26 @@ def test_the_deepest_input_within_the_limits_does_not_overflow_the_compilers_sta
     assert bench.accepts("[[]]", json=nested(structured.MAX_DEPTH))
     rules = "".join(f"r{i}:{'(' * 27}r{i + 1}{')' * 27}\n" for i in range(3900))
     assert bench.accepts("a", grammar=f'start: r0\n{rules}r3900: "a"')
+
+
+@pytest.mark.parametrize(("start", "piece"), [('start: "', '\\"'), ("start: /", "\\/"), ("", " \n")])
+def test_the_longest_broken_grammar_is_read_in_one_pass(bench, start, piece):
+    """In quadratic time it would take minutes, with every thread stopped."""
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        bench.guide(grammar=start + piece * (structured.MAX_GRAMMAR_CHARS // 2 - 5) + "x")
+
+
+def test_a_regex_has_its_limit_wherever_it_stands(bench):
+    long = "a" * (structured.MAX_REGEX_CHARS + 1)
+    for constraint in (
+        {"json": {"items": {"pattern": long}}},
+        {"json": {"patternProperties": {long: {}}}},
+        {"json": {"x-guidance": {"whitespace_pattern": long}}},
+        {"structural_tag": {"format": {"type": "regex", "pattern": long}}},
+        {"grammar": f"start: /{long}/"},
+    ):
+        with pytest.raises(ValueError, match=f"has {len(long)} characters"):
+            bench.guide(**constraint)
 
 
 def test_every_spelling_of_a_schema_is_one_value_that_later_edits_leave_alone():
