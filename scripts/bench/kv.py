@@ -36,6 +36,6 @@ def main(parser: ArgumentParser) -> None:
     best("computing and exporting", lambda: bundles.append(llm.export_kv(tokens)), runs=1)
     (bundle,) = bundles
     importing = best("importing", partial(llm.import_kv, bundle), runs=4)
-    report("importing over computing", ratio=importing / computing, kv_gb=bundle.kv.nbytes / 1e9)
+    report("importing over computing", ratio=importing / computing, kv_gb=bundle.nbytes / 1e9)
     best("an import's checks", bundle.verify, runs=2)
     best("an import's upload", partial(instance.worker.call, upload), runs=2)

@@ -67,12 +67,16 @@ def lower_step(config: ModelConfig, tensor: int, context: int, rows: int, decode
     )
     backend, dtype, programs = Hopper(132), jnp.dtype("bfloat16"), Lowering(open_mesh(options, config))
     layout = plan_layout(options, config, dtype, backend, on_cpu=False, memory=2**50)
-    model = Decoder(config, Build(dtype, context_for(backend, layout), tensor), layout, programs)
+    model = Decoder(
+        config, Build(dtype, context_for(backend, layout), tensor), layout, programs, layout.placement
+    )
     for name, (shape, kind, shards) in model.parts.weight_types().items():
         sharding = programs.sharding(P(TENSOR_AXIS) if shards > 1 else WHOLE)
         whole: Any = jax.ShapeDtypeStruct((shape[0] * shards, *shape[1:]), kind, sharding=sharding)
         model.weights.arrays[name] = whole
-    seats = Seats(*(programs.zeros((layout.table_rows, n)) for n in table_widths(layout, config.vocab_size)))
+    seats = Seats.of(
+        [programs.zeros((layout.table_rows, n)) for n in table_widths(layout, config.vocab_size)]
+    )
     bucket = Bucket(rows, decode_only)
     memory, batch = model.allocate(), pack_batch([], 0, layout.span_capacity(bucket))
     programs.calls.clear()
