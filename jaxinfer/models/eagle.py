@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxinfer.models.attention import Attention, StepContext
 from jaxinfer.models.eagle_config import EagleConfig
 from jaxinfer.models.layers import Build, Linear, RMSNorm, Vocabulary
-from jaxinfer.models.llama import MLP, Attention, StepContext
+from jaxinfer.models.mlp import MLP
 
 
 def _norm(config: EagleConfig, build: Build, wanted: bool = True, width: int | None = None) -> RMSNorm | None:
@@ -80,7 +81,7 @@ class EagleHead(nnx.Module):
         attended, cache = layer.self_attn(x, cache, page_table, step)
         total = layer.self_attn.o_proj.add_to(residual, attended, step.live)
         normed = layer.post_attention_layernorm(total, step.live, feeds=layer.mlp.gate_proj)
-        total = layer.mlp.add_to(total, normed, step.live)
+        total = layer.mlp.down_proj.add_to(total, layer.mlp(normed, step.live), step.live)
         hidden = _normed(self.norm, total, step.live)
         return hidden, hidden if self.config.norm_output else total, cache
 

@@ -32,6 +32,15 @@ def with_fixed_date(template: str) -> str:
     return _FIXED_CLOCK + template if "strftime_now" in template else template
 
 
+def tool_schema(tool: Any) -> Any:
+    """A Python function is described as the chat template gets it."""
+    if not callable(tool):
+        return tool
+    from transformers.utils import get_json_schema
+
+    return get_json_schema(tool)
+
+
 def parse_messages(conversation: Any) -> list[Message]:
     """Copies of the messages, each with one string as its content."""
     return [message | {"content": "\n".join(message["content"])} for message in read_messages(conversation)]
@@ -91,6 +100,12 @@ def _part_text(name: str, part: Any) -> str:
         return part
     if isinstance(part, Mapping) and part.get("type", "text") in ("text", "input_text", "output_text"):
         return as_text(f'The "text" of a part of {name}', part.get("text"))
+    kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+    if medium := next((word for word in ("image", "audio", "video") if word in kind), None):
+        raise ValueError(
+            f"{name} has {medium} input (a part of type {kind[:40]!r}), which is not supported. "
+            "A multimodal model runs as its text model, so give only text."
+        )
     raise refusal(f"Each part of {name}", 'text, as in {"type": "text", "text": ...}', part)
 
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxinfer.models.attention import StepContext
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import Build
-from jaxinfer.models.llama import StepContext
 from jaxinfer.models.parts import ModelParts
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.training import distribution
@@ -32,7 +32,7 @@ def _embed(parts: ModelParts, weights: Any, tokens: jax.Array) -> jax.Array:
 def _layer(kind: LayerConfig, parts: ModelParts, variables: Any, step: StepContext) -> jax.Array:
     weights, hidden = variables
     layer: Any = parts.layers[kind].bind(weights)
-    attended, _ = layer.attend(hidden, None, None, step)
+    attended, _ = layer.mix(hidden, None, None, step)
     return layer.complete(hidden, attended, step.live)
 
 

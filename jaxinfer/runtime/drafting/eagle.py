@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from jaxinfer.engine.scheduler import Step
+from jaxinfer.models.attention import StepContext, attention_heads
 from jaxinfer.models.eagle import EagleHead
 from jaxinfer.models.eagle_config import EagleConfig
-from jaxinfer.models.llama import StepContext, attention_heads
 from jaxinfer.models.parts import Part
+from jaxinfer.models.shapes import tensor_shapes
 from jaxinfer.runtime.compile.programs import Programs
 from jaxinfer.runtime.decoder import Decoder, LayerOutputs, allocate_memory, bits_dtype, cache_spec, signature
 from jaxinfer.runtime.drafting.base import Drafter, Logits
 from jaxinfer.runtime.forward import Arrays
 from jaxinfer.runtime.layout import Layout, smallest_fit
+from jaxinfer.runtime.placement import place_layers
 from jaxinfer.runtime.sampling.sampler import Sampler
 from jaxinfer.runtime.seats import Seats
 from jaxinfer.runtime.step_rows import StepRows, Targets, pack_batch, slots_of
@@ -54,12 +56,13 @@ class Eagle(Drafter):
         self._build = replace(model.build, shards=1)
         self._part = Part(partial(EagleHead, config, self._build), 1)
         self._types, self._signature = self._part.weight_types(""), signature(config, model.signature)
-        self._own = self.weights = Weights(programs, self._build, config.tensor_shapes(), self._types)
+        self._own = self.weights = Weights(programs, self._build, tensor_shapes(config), self._types)
         self.taps, self.reads_final_states = config.taps, not config.taps
 
     def allocate(self) -> EagleMemory:
         decoder, layout = self._config.decoder, self._layout
-        memory = allocate_memory(self._programs, decoder, self._build, layout, layout.draft_buckets[-1])
+        placement, rows = place_layers(decoder.states), layout.draft_buckets[-1]
+        memory = allocate_memory(self._programs, decoder, self._build, layout, placement, rows)
         shape = layout.limits.pages, decoder.hidden_size
         page_states = self._programs.zeros(shape, bits_dtype(self._build))
         return EagleMemory(memory.caches[0], page_states, memory.states.hidden, memory.rope)
@@ -164,7 +167,7 @@ class Eagle(Drafter):
         head, embedded, context = self._inputs(weights, seats, step, step.position)
         # Position 0 has no state to pair with, and imported pages have no KV of ours.
         spans = step.spans._replace(blind=seats.computed[step.seat, 1] + 1)
-        heads = attention_heads(decoder, window=window)
+        heads = attention_heads(decoder, decoder.states[0])
         plan = self._build.context.plan(spans, rows, heads, decode_only=True)
         stored = page_states[self._page_before(seats, step.seat, step.position)]
         states = jnp.where((step.ahead == 0)[:, None], stored, carried[:rows]).view(self._build.dtype)
