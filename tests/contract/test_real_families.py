@@ -1,4 +1,4 @@
-"""Real weights of the families that are too large for every run. SmolLM3 needs 14 GB of memory."""
+"""Real weights of the families that are too large for every run. SmolLM3 needs 15 GB of memory."""
 
 import gc
 import json
