@@ -108,7 +108,7 @@ def test_float32_agrees_with_transformers(tmp_path, family):
     check_float32(small_llm(model, dtype="float32", **FEW_BUCKETS), model, PROMPT)
 
 
-@pytest.mark.parametrize("family", families("gemma 4"))
+@pytest.mark.parametrize("family", families() if jax.default_backend() == "cpu" else families(*NEWER))
 def test_bfloat16_is_accurate_and_invariant(tmp_path, family):
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family])
     subject = subject_of(model, thorough=True)

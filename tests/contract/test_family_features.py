@@ -29,10 +29,8 @@ from tests.training.test_policy_bits import assert_same_bits
 exhaustive = pytest.mark.exhaustive
 
 
-def families(*always):
-    return pytest.mark.parametrize(
-        "family", [pytest.param(name, marks=() if name in always else exhaustive) for name in NEWER]
-    )
+# Granite's or Qwen's case of each such test always runs.
+each_family = pytest.mark.parametrize("family", [pytest.param(name, marks=exhaustive) for name in NEWER])
 
 
 @pytest.fixture
@@ -40,8 +38,8 @@ def model(tmp_path, family):
     return save_model(tmp_path / "model", tokenizer=False, **FAMILIES[family])
 
 
-@families("phi 4")
-@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=exhaustive)])
+@each_family
+@pytest.mark.parametrize("quantization", [None, "int8"])
 def test_every_source_of_weights_gives_the_same_model(model, family, tmp_path, quantization):
     source = save_model(tmp_path / "source", seed=1, tokenizer=False, **FAMILIES[family])
     convert(source, converted := tmp_path / "converted", quantize=quantization)
@@ -54,7 +52,7 @@ def test_every_source_of_weights_gives_the_same_model(model, family, tmp_path, q
         assert identity(llm) == expected
 
 
-@families()
+@each_family
 def test_w8a8_is_near_the_float_model_and_invariant(model, tmp_path):
     convert(model, tmp_path / "converted", quantize="int8")
     subject = subject_of(str(tmp_path / "converted"), thorough=False)
@@ -64,14 +62,14 @@ def test_w8a8_is_near_the_float_model_and_invariant(model, tmp_path):
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@families("olmo 3")
-@pytest.mark.parametrize(("tensor", "context"), [(2, 1), pytest.param(2, 2, marks=exhaustive)])
+@each_family
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (2, 2)])
 def test_ranks_give_one_devices_bits(model, tensor, context):
     sharded = load(model, tensor_parallel_size=tensor, decode_context_parallel_size=context)
     assert identity(sharded) == identity(load(model))
 
 
-@families()
+@each_family
 @pytest.mark.parametrize("method", ["draft_model", "ngram", "eagle", "eagle3"])
 def test_speculation_changes_no_bit(model, family, tmp_path, method):
     drafts = {"method": method, "num_speculative_tokens": 1, "adaptive": False}
@@ -105,7 +103,7 @@ def test_the_policy_gives_the_rollouts_bits(model):
     assert_same_bits(batch, policy.logprobs(policy.weights(), batch), rollouts)
 
 
-@families("gemma 4")
+@each_family
 def test_the_policy_gives_transformers_gradients(family, tmp_path):
     window = {"sliding_window": 100} if "sliding_window" in FAMILIES[family] else {}
     model = save_model(tmp_path, tokenizer=False, **FAMILIES[family] | window)
