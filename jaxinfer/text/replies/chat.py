@@ -37,7 +37,7 @@ class Chat:
     parallel_tool_calls: bool
     tool_call_parser: str | None
     reasoning_parser: str | None
-    needs_format: bool = False  # if not, tools in an unknown format get a warning
+    needs_format: bool = False  # if not, tools whose calls cannot be parsed get a warning
 
     def __post_init__(self) -> None:
         as_bool("parallel_tool_calls", self.parallel_tool_calls)
@@ -78,14 +78,16 @@ class Chat:
             find_format(self.tokenizer, self.chat_template, self.tool_call_parser) if self.tools else None
         )
         by_default = self.tool_choice in (None, "auto") and self.parallel_tool_calls
-        if self.tools and by_default and not (format or self.needs_format):
-            warnings.warn(f"Calls are neither parsed nor held to strict schemas. {_NO_FORMAT}", stacklevel=2)
-            return None, None
-        if not (tools := read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)):
-            return None, None
-        if not format:
-            raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
-        return tools, format
+        try:
+            tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+            if tools and not format:
+                raise ValueError(f"tools cannot be called. {_NO_FORMAT}")
+        except ValueError as error:
+            if self.needs_format or not by_default:
+                raise
+            warnings.warn(f"Calls are neither parsed nor held to strict schemas: {error}", stacklevel=2)
+            tools = None
+        return tools, format if tools else None
 
 
 def _with_calls_as_text(message: Message, format: CallFormat) -> Message:
@@ -106,21 +108,22 @@ def _with_calls_as_text(message: Message, format: CallFormat) -> Message:
 
 
 def _asking_for(answer: StructuredOutputsParams, conversation: Conversation) -> Conversation:
-    """Tells the model what its answer must be, in the last of the user's messages.
+    """Tells the model what its answer must be, in the system message, where templates describe the tools.
 
     Otherwise it means to write prose, which is masked, and may find another call likelier than the answer.
     """
+    if answer.grammar or answer.structural_tag or answer.start_after:  # it governs any calls too
+        return conversation
     if answer.json:
         wanted = f"JSON that fits this schema: {json.dumps(json.loads(answer.json), ensure_ascii=False)}"
     elif answer.json_object:
         wanted = "a JSON object."
     elif answer.choice:
-        wanted = f"one of these: {', '.join(answer.choice)}"
-    elif answer.regex:
-        wanted = f"text that matches this pattern: {answer.regex}"
+        wanted = f"one of these: {json.dumps(answer.choice, ensure_ascii=False)}"
     else:
-        return conversation
+        wanted = f"text that matches this pattern: {answer.regex}"
     messages = read_messages(conversation)
-    for message in [message for message in messages if message["role"] == "user"][-1:]:
-        message["content"].append(f"\nOnce you need no more tools, answer with {wanted}")
+    if messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": []})
+    messages[0]["content"].append(f"When you have the tools' results, reply only with {wanted}")
     return messages
