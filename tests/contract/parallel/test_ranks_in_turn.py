@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from jax.custom_batching import sequential_vmap
 
+from jaxinfer.models.attention import StepContext, attention_heads
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.decoder_layer import DecoderLayer, StepContext, attention_heads
+from jaxinfer.models.decoder_layer import DecoderLayer
 from jaxinfer.models.layers import TENSOR_AXIS, Build
 from jaxinfer.models.parts import Part
 from pallas_kernels.backend import SEGMENT, SharedRange
