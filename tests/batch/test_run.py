@@ -87,6 +87,8 @@ def test_records_hold_what_the_python_api_gives(run, source, output, llm):
         params = SamplingParams(**{"max_tokens": 8, "top_k": 50, "seed": derive_seed(0, index)} | own)
         (result,) = llm.chat(chat, params) if chat else llm.generate(prompt, params)
         expected = json.loads(json.dumps(asdict(result)))
+        for sample in expected["outputs"]:  # a record keeps a chat's text, and not its parsed parts
+            del sample["content"], sample["reasoning"], sample["tool_calls"]
         for name in ("seed", "prompt", "prompt_token_ids", "prompt_logprobs", "outputs"):
             assert found[index][name] == expected[name]
 

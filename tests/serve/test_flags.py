@@ -37,7 +37,7 @@ def test_the_key_may_come_from_the_environment(monkeypatch):
         (["a", "--default-chat-template-kwargs", "[]"], "expected JSON like"),
         (["a", "--default-chat-template-kwargs", '{"tools": []}'], "tools is no variable"),
         (["a", "--uvicorn-log-level", "loud"], "--uvicorn-log-level"),
-        (["a", "--tool-call-parser", "pythonic"], "llama3_json"),
+        (["a", "--tool-call-parser", "jamba"], "llama3_json"),
         (["a", "--tool-parser-plugin", "a.py"], "does not support vLLM's flag --tool-parser-plugin."),
         (["a", "--enable-log-outputs"], "does not support vLLM's flag --enable-log-outputs."),
         (["a", "--allowed-origin", "[]"], "Did you mean --allowed-origins?"),
