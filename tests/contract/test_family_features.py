@@ -19,7 +19,7 @@ from tests.contract.speculation.heads import TAPS, eagle1, eagle3, save_head
 from tests.contract.test_accuracy import check_float32, our_logprobs, their_logprobs
 from tests.contract.test_families import FAMILIES, NEWER, assert_invariant, subject_of
 from tests.contract.test_granite import identity, load
-from tests.support.helpers import params, random_ids, small_llm
+from tests.support.helpers import bits, generate, params, random_ids, small_llm
 from tests.support.tiny import FULL, PHI_4, SHAPE, SLIDING, save_model
 from tests.support.tiny_w8a8 import settings_for
 from tests.training import test_policy_gradients as gradients
@@ -85,6 +85,9 @@ def test_speculation_changes_no_bit(model, family, tmp_path, method):
         )
     llm = load(model, speculative_config=drafts)
     assert identity(llm) == identity(load(model))
+    if method == "ngram":  # a drawn token need not occur in the usual prompts, and then nothing is drafted
+        repeating = [[1, 2] * 4], params(allowed_token_ids=[1, 2])
+        assert bits(generate(llm, *repeating)) == bits(generate(load(model), *repeating))
     assert llm.stats.drafted_tokens > 0
     assert method != "draft_model" or llm.stats.accepted_tokens > 0
 
