@@ -75,7 +75,8 @@ class LLM:
             raise ValueError("Give either prompts or prompt_token_ids, and not both.")
         given = prompt_token_ids if prompts is None else prompts
         parsed, salts = parse_salted_prompts(given)
-        jobs = for_each(self._intake.generation, parsed, self._params(sampling_params, len(parsed)), salts)
+        params = params_for_each(self._instance, sampling_params, len(parsed))
+        jobs = for_each(self._intake.generation, parsed, params, salts)
         _warn_of_repeated_seeds(jobs)
         return self._run(jobs, use_tqdm)
 
@@ -121,7 +122,8 @@ class LLM:
             with form.naming_faults("structured_outputs" if params.structured_outputs else None):
                 return self._intake.generation(prompt, form.constrain(params), add_special_tokens=False)
 
-        jobs = for_each(job, conversations, self._params(sampling_params, len(conversations)))
+        each = params_for_each(self._instance, sampling_params, len(conversations))
+        jobs = for_each(job, conversations, each)
         _warn_of_repeated_seeds(jobs)
         outputs = self._run(jobs, use_tqdm)
         for output, form, ran in zip(outputs, forms, jobs, strict=True):
@@ -204,9 +206,6 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What `sampling_params=None` means: the checkpoint's generation defaults."""
         return self._model.default_sampling_params()
-
-    def _params(self, given: Params, count: int) -> Sequence[SamplingParams]:
-        return params_for_each(self._instance, given, count)
 
     def _run(self, jobs: Sequence[Job], use_tqdm: bool | Callable[..., Any]) -> list[Any]:
         stream = BlockingStream(jobs)

@@ -7,6 +7,7 @@ from functools import lru_cache
 import jax
 import numpy as np
 
+from jaxinfer.engine.masks import fill_for_scores
 from jaxinfer.engine.request import Request
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers import padded
@@ -14,7 +15,7 @@ from jaxinfer.models.rope import rope_tables
 from jaxinfer.runtime.sampling.sampler import Stage
 from jaxinfer.runtime.seats import Option, option_columns, options_width
 from jaxinfer.runtime.step_rows import Targets
-from jaxinfer.text.guide import Guide, Walk, fill_masks
+from jaxinfer.text.guide import Guide
 from jaxinfer.text.vocabulary import open_masks
 from jaxinfer.training.batch import Batch, Inputs, Scored, Tables
 from pallas_kernels.page_tree import PageTree
@@ -146,13 +147,10 @@ class Packer:
         )
 
     def _masks(self, share: Share) -> np.ndarray:
-        masks, walks, row = open_masks(share.rows, self._config.vocab_size), [], 0
+        masks = open_masks(share.rows, self._config.vocab_size)
         for request in share.requests:
-            asked, rows = request.asked, range(row, row + request.asked.room)
-            row = rows.stop
-            if asked.grammar and rows:
-                walks.append(Walk(Guide(asked.grammar), rows, request.token_ids[asked.prompt_length :]))
-        fill_masks(masks, walks)
+            request.guide = Guide(request.asked.grammar) if request.asked.grammar else None
+        fill_for_scores(masks, [request for request in share.requests for _ in range(request.asked.room)])
         return masks
 
     def _tables(self, requests: Sequence[Request], stages: Stage, seats: int, length: int) -> Tables:
