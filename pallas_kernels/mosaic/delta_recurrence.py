@@ -68,41 +68,34 @@ def delta_recurrence(
         copied_from = _column_in_tokens(copied, first_value, heads)
 
         def fetch(row: jax.Array, end: jax.Array, stage: Any) -> None:
-            def emit(
-                smem: Any, source: Any, line: Word, to: Word, row: Word, column: Word, count: Word
-            ) -> None:
-                Place.at(smem, line, to).copy_lines(Place.at(source, row, column), stage_rows, count)
-
             count = jnp.where(copied <= _GATES, end - row, 0)
-            per_thread(
-                emit, [smem, tokens_ref], [stage * stage_rows, copied, row, copied_from, count], writes=True
-            )
+            places = stage * stage_rows, copied, row, copied_from, count
+            per_thread(partial(_copy, stage_rows), [smem, tokens_ref], places, writes=True)
             commit_copies()
 
-        def advance(count: int, line: jax.Array, row: jax.Array, state: State) -> State:
-            zero = row >> 31
-            places = line, lane * _CHUNK, row, first_value + values[0], lane < _VALUES, zero, *values
-            return per_thread(
-                partial(_steps, count), [out_ref, smem], [*places, *state], len(state), writes=True
-            )
+        def advance(size: int, line: jax.Array, row: jax.Array, rows: jax.Array, state: State) -> State:
+            """Through as many of the rows as make whole groups of `size`."""
+
+            def one_group(nth: jax.Array, state: State) -> State:
+                at, zero = nth * size, row >> 31
+                places = line + at, lane * _CHUNK, row + at, first_value + values[0], lane < _VALUES, zero
+                words = *places, *values, *state
+                return per_thread(partial(_steps, size), [out_ref, smem], words, len(state), writes=True)
+
+            return lax.fori_loop(0, lax.div(rows, size), one_group, state)
 
         def one_run(run: jax.Array, state: State) -> State:
             first, count, _, target = (runs_ref[run, i] for i in range(4))
 
             def one_stage(nth: jax.Array, state: State) -> State:
                 row, line = first + nth * stage_rows, (nth & 1) * stage_rows
-                done: Any = 0
                 await_copies(0)
                 fetch(row + stage_rows, first + count, 1 - (nth & 1))
                 rows = jnp.minimum(first + count - row, stage_rows)
-                for size in (1,) if plan.decode_only else (_UNROLLED, 1):
-
-                    def some(i: jax.Array, state: State, size: int = size, done: Any = done) -> State:
-                        return advance(size, line + done + i * size, row + done + i * size, state)
-
-                    state = lax.fori_loop(0, lax.div(rows - done, size), some, state)
-                    done = rows & -size
-                return state
+                if plan.decode_only:
+                    return advance(1, line, row, rows, state)
+                state, done = advance(_UNROLLED, line, row, rows, state), rows & -_UNROLLED
+                return advance(1, line + done, row + done, rows - done, state)
 
             fetch(first, first + count, 0)
             state = lax.fori_loop(0, lax.div(count + stage_rows - 1, stage_rows), one_stage, state)
@@ -147,6 +140,10 @@ def _column_in_tokens(column: jax.Array, first_value: jax.Array, heads: DeltaHea
     ):
         start = jnp.where(column >= at, source + column - at, start)
     return start
+
+
+def _copy(most: int, smem: Any, tokens: Any, line: Word, to: Word, row: Word, at: Word, count: Word) -> None:
+    Place.at(smem, line, to).copy_lines(Place.at(tokens, row, at), most, count)
 
 
 def _steps(count: int, out: Any, smem: Any, *words: Word) -> list[Word]:

@@ -63,7 +63,7 @@ def delta_tokens(
         key_head = jnp.where(is_value, lax.div(value_head, heads.group), lax.rem(head, heads.key))
         part = jnp.where(is_value, 2 + lax.rem(value_head, heads.group), lax.div(head, heads.key))
 
-        def in_slot(slot: jax.Array, nth: int) -> tuple[Ref, Any, Any]:
+        def in_slot(slot: jax.Array, nth: int) -> tuple[Ref, jax.Array, jax.Array]:
             return recent_ref, (slot * heads.key + key_head) * kept + nth, part * DIM + lax.rem(column, DIM)
 
         def input_at(row: jax.Array) -> list[jax.Array]:

@@ -70,9 +70,9 @@ def delta_net(
     inputs: DeltaInputs, weights: DeltaWeights, state: DeltaState, plan: Runs, heads: DeltaHeads
 ) -> tuple[jax.Array, DeltaState]:
     channels, *gates = inputs.parts(heads)
-    rows, (z, b, a), (a_log, dt_bias, gain) = (
+    rows, (z, b, a, a_log, dt_bias, gain) = (
         len(channels),
-        *([x.astype(jnp.float32) for x in xs] for xs in (gates, weights[1:])),
+        (x.astype(jnp.float32) for x in (*gates, *weights[1:])),
     )
     mixed, recent = _convolved(channels, weights.conv, state.recent, plan, heads)
     q, k, v = jnp.split(mixed, [heads.key_dim, 2 * heads.key_dim], axis=-1)
