@@ -3,15 +3,18 @@
 import json
 import tempfile
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
+from unittest import mock
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine.engine import Engine
 from jaxinfer.engine.stats import Stats
 from jaxinfer.llm import instance_of
 from jaxinfer.models.schemes import MADE_ON_LOADING
+from jaxinfer.runtime import assembly
+from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit
 from scripts.command import add_shape_flag
 from scripts.workloads import Subject, save_tokenizer
 
@@ -29,6 +32,10 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add_shape_flag(parser)
     parser.add_argument("--model", help="a real model, in place of a shape")
     parser.add_argument("--quantization", choices=[*MADE_ON_LOADING, *STORED_FORMATS])
+    add_options_flag(parser)
+
+
+def add_options_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
 
 
@@ -47,6 +54,43 @@ def load(args: Namespace, **options: Any) -> LLM:
     with tempfile.TemporaryDirectory() as folder:
         save_tokenizer(folder, args.shape)
         return LLM(args.shape, load_format="dummy", tokenizer=folder, **options)
+
+
+def load_with_buckets(
+    args: Namespace, batches: Sequence[int], prefills: Sequence[int] = (), **options: Any
+) -> LLM:
+    """It has only the buckets of these steps and its largest prefill's, so it compiles sooner."""
+
+    def plan(*inputs: Any) -> Layout:
+        layout = plan_layout(*inputs)
+        decodes = tuple(sorted({smallest_fit(layout.decode_buckets, batch) for batch in batches}))
+        largest = layout.prefill_buckets[-1]
+        chunks = tuple(sorted({min(rows, largest) for rows in (*prefills, largest)}))
+        return replace(layout, decode_buckets=decodes, sample_buckets=decodes, prefill_buckets=chunks)
+
+    with mock.patch.object(assembly, "plan_layout", plan):
+        return load(args, max_num_seqs=max(batches), **options)
+
+
+def load_for_batches(args: Namespace, batches: Sequence[int], length: int, **options: Any) -> LLM:
+    """Ready for requests that share nothing. Its pool just holds them, whatever else takes memory."""
+    sizes = {"block_size": 64, "num_gpu_blocks_override": max(batches) * (length // 64 + 2)}
+    llm = load_with_buckets(
+        args, batches, max_model_len=length, disable_cascade_attn=True, **sizes, **options
+    )
+    compile_and_try(llm)
+    return llm
+
+
+def compile_and_try(llm: LLM) -> None:
+    """Every program that plain requests need."""
+    runner = instance_of(llm).runner
+
+    def work() -> None:
+        list(runner.compile_programs(plain=True))
+        list(runner.try_programs(plain=True))
+
+    instance_of(llm).worker.call(work)
 
 
 def as_subject(llm: LLM) -> Subject:

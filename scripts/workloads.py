@@ -162,6 +162,16 @@ def batch_size(word: str) -> tuple[int, int]:
     return batch, context
 
 
+def add_step_flags(parser: ArgumentParser) -> None:
+    for flag, default, text in [
+        ("--prompts", 16, "requests in the prefill"),
+        ("--context", 1024, "tokens in a prompt"),
+        ("--steps", 64, "decode steps in a call"),
+        ("--repeats", 2, "each figure is the best of this many"),
+    ]:
+        parser.add_argument(flag, type=positive, default=default, help=f"{text} (default: %(default)s)")
+
+
 def add_expert_flags(parser: ArgumentParser) -> None:
     add, decodes = parser.add_argument, [(1, 1024), (16, 1024), (64, 1024), (10, 2048)]
     add(

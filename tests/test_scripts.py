@@ -9,7 +9,7 @@ import pytest
 
 NAMES = {
     "bench": "standard hybrid peer async cpu kv speculation speculation-cpu start server gsm8k perplexity "
-    "training structured schemas experts peer-experts lora",
+    "training structured schemas experts peer-experts lora formats",
     "tune": "tiles profile collectives",
 }
 

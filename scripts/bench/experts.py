@@ -5,38 +5,25 @@ again as prompts that do return them, and choose as they did before.
 """
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
-from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from jaxinfer import LLM, SamplingParams
 from jaxinfer.engine.scheduler import Step
 from jaxinfer.llm import instance_of
-from jaxinfer.runtime import assembly
-from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit
+from jaxinfer.runtime.layout import Layout
 from jaxinfer.runtime.runner import Runner
 from scripts import workloads
 from scripts.bench.floors import decode_floor, prefill_floor
 from scripts.command import SHAPES, report
-from scripts.llms import add_model_flags, as_subject, load
+from scripts.llms import add_model_flags, as_subject, load_with_buckets
 
 
 def load_with_few_buckets(args: Namespace) -> LLM:
     """It has only those of the timed steps. They share no prefix, so it has no kernels for that."""
-
-    def plan(*inputs: Any) -> Layout:
-        layout = plan_layout(*inputs)
-        decodes = tuple(sorted({smallest_fit(layout.decode_buckets, batch) for batch, _ in args.decodes}))
-        largest = layout.prefill_buckets[-1:]
-        return replace(layout, decode_buckets=decodes, sample_buckets=decodes, prefill_buckets=largest)
-
-    seats = max(batch for batch, _ in args.decodes)
-    options = {"max_num_seqs": seats, "disable_cascade_attn": True, "enable_return_routed_experts": True}
+    options = {"disable_cascade_attn": True, "enable_return_routed_experts": True}
     longest = max(context for _, context in (*args.decodes, args.prefill)) + args.steps + 2
-    with mock.patch.object(assembly, "plan_layout", plan):
-        return load(args, max_model_len=longest, **options)
+    return load_with_buckets(args, [batch for batch, _ in args.decodes], max_model_len=longest, **options)
 
 
 def start_compiling(runner: Runner, layout: Layout, timed_with_experts: bool) -> None:

@@ -6,23 +6,19 @@ the `experts` benchmark counts those that are really touched.
 
 import time
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
-from unittest import mock
 
 import jax
 
 from jaxinfer import LLM
 from jaxinfer.engine.paging import Copies
 from jaxinfer.llm import instance_of
-from jaxinfer.runtime import assembly
-from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit
 from jaxinfer.runtime.runner import Runner
 from scripts import workloads
 from scripts.bench.floors import decode_floor, prefill_floor
 from scripts.command import SHAPES, positive, report
-from scripts.llms import add_model_flags, as_subject, load
+from scripts.llms import add_model_flags, as_subject, compile_and_try, load_with_buckets
 
 # The sizes of each, and the length of its outputs.
 SHARING = {"rollouts": (workloads.ROLLOUTS, 256), "agents": (workloads.AGENTS, 128)}
@@ -35,25 +31,9 @@ def load_with_few_buckets(args: Namespace) -> LLM:
     batches = [batch for batch, _ in args.decodes] + [groups * size for (groups, size, *_), _ in sharing]
     lengths = [context + args.steps for _, context in args.decodes + args.prefills]
     lengths += [shared + own + length for (*_, shared, own), length in sharing]
-
-    def plan(*inputs: Any) -> Layout:
-        layout = plan_layout(*inputs)
-        decodes = tuple(sorted({smallest_fit(layout.decode_buckets, batch) for batch in [*batches, seats]}))
-        prefills = tuple(sorted({min(TAIL_ROWS, largest := layout.prefill_buckets[-1]), largest}))
-        return replace(layout, decode_buckets=decodes, sample_buckets=decodes, prefill_buckets=prefills)
-
     seats = max(batches + [batch for batch, _ in args.prefills])
-    with mock.patch.object(assembly, "plan_layout", plan):
-        return load(
-            args, max_model_len=max(lengths) + 2, max_num_seqs=seats, disable_cascade_attn=not sharing
-        )
-
-
-def compile_and_try(runner: Runner) -> None:
-    """Every program that plain requests need."""
-    list(runner.compile_programs(plain=True))
-    list(runner.try_programs(plain=True))
-    jax.block_until_ready(runner.caches)
+    options = {"max_model_len": max(lengths) + 2, "disable_cascade_attn": not sharing}
+    return load_with_buckets(args, [*batches, seats], [TAIL_ROWS], **options)
 
 
 def full_step_ms(llm: LLM, batch: int, context: int, steps: int) -> float:
@@ -122,7 +102,7 @@ def main(parser: ArgumentParser) -> None:
     llm, loading = workloads.timed(load_with_few_buckets, args)
     instance = instance_of(llm)
     config, limits = instance.description.config, instance.description.layout.limits
-    _, compiling = workloads.timed(instance.worker.call, compile_and_try, instance.runner)
+    _, compiling = workloads.timed(compile_and_try, llm)
     pools = {"kv_tokens": limits.pages * limits.page_size, "snapshots": limits.snapshots}
     report("start", loading_s=loading, compiling_s=compiling, programs=llm.stats.compilations, **pools)
     for count in sorted({min(most, limits.seats, limits.snapshots) for most in (1, 16)} - {0}):

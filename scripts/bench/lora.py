@@ -7,40 +7,20 @@ while no request has an adapter.
 import gc
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
-from unittest import mock
 
 from jaxinfer import LLM, LoRARequest
 from jaxinfer.llm import instance_of
-from jaxinfer.runtime import assembly
-from jaxinfer.runtime.layout import Layout, plan_layout, smallest_fit
 from jaxinfer.verify.adapters import random_lora
 from scripts import workloads
-from scripts.bench.hybrid import compile_and_try
 from scripts.command import positive, report
-from scripts.llms import add_model_flags, as_subject, load
+from scripts.llms import add_model_flags, as_subject, load_for_batches
 
 
-def load_with_few_buckets(args: Namespace, **options: Any) -> LLM:
-    """It has only those of the timed steps, and a pool whose size does not depend on the slots."""
-
-    def plan(*inputs: Any) -> Layout:
-        layout = plan_layout(*inputs)
-        decodes = tuple(sorted({smallest_fit(layout.decode_buckets, rows) for rows in (1, seats)}))
-        prefills = layout.prefill_buckets[-1:]
-        return replace(layout, decode_buckets=decodes, sample_buckets=decodes, prefill_buckets=prefills)
-
-    seats, length = max(args.batch, args.prompts), args.context + args.steps + 2
-    sizes = {"max_model_len": length, "max_num_seqs": seats, "block_size": 64}
-    sizes["num_gpu_blocks_override"] = seats * (length // 64 + 2)
-    with mock.patch.object(assembly, "plan_layout", plan):
-        llm, loading = workloads.timed(load, args, disable_cascade_attn=True, **sizes, **options)
-    _, compiling = workloads.timed(instance_of(llm).worker.call, compile_and_try, instance_of(llm).runner)
-    name = f"start, LoRA {'on' if options else 'off'}"
-    report(name, loading_s=loading, compiling_s=compiling, programs=llm.stats.compilations)
-    return llm
+def start(args: Namespace, **options: Any) -> LLM:
+    batches = 1, max(args.batch, args.prompts)
+    return load_for_batches(args, batches, args.context + args.steps + 2, **options)
 
 
 def using(llm: LLM, adapters: Sequence[LoRARequest]) -> workloads.Subject:
@@ -72,20 +52,17 @@ def main(parser: ArgumentParser) -> None:
         ("--rank", 16, "of each adapter"),
         ("--adapters", 16, "how many the mixed batch has"),
         ("--batch", 64, "requests in the larger decode step"),
-        ("--prompts", 16, "requests in the prefill"),
-        ("--context", 1024, "tokens in a prompt"),
-        ("--steps", 64, "decode steps in a call"),
-        ("--repeats", 2, "each figure is the best of this many"),
     ]:
         parser.add_argument(flag, type=positive, default=default, help=f"{text} (default: %(default)s)")
+    workloads.add_step_flags(parser)
     args = parser.parse_args()
-    base = dict(timings(as_subject(load_with_few_buckets(args)), args))
+    base = dict(timings(as_subject(start(args)), args))
     gc.collect()  # so that the two never share the device
 
     def compare(name: str, case: str, ms: float) -> None:
         report(f"{name}, {case}", ms=ms, base_ms=base[name], over_base=ms / base[name])
 
-    llm = load_with_few_buckets(args, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank)
+    llm = start(args, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank)
     config, adapters = instance_of(llm).description.config, []
     for seed in range(args.adapters):
         llm.add_lora(request := random_lora(config, seed, args.rank))
