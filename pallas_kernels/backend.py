@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.adapters import Adapters, Deltas
 from pallas_kernels.delta import DeltaHeads, DeltaInputs, DeltaState, DeltaWeights, Runs
-from pallas_kernels.four_bit import Coding, FourBit
+from pallas_kernels.four_bit import FourBit
 from pallas_kernels.page_tree import Attended, PageTree
 from pallas_kernels.quantize import Quantizer, Rows
 from pallas_kernels.routing import Routes, Routing
@@ -134,13 +134,16 @@ class Backend(Protocol):
         """An `[out, in]` or `[experts, out, in]` weight in the layout that the ops below take."""
 
     def pack_scales(self, scale: jax.Array) -> jax.Array:
-        """Block FP8's `[out, blocks]` scales, or a stack of them, likewise."""
+        """Block FP8's `[out, blocks]` scales, or a stack of them, likewise.
 
-    def pack_codes(self, codes: jax.Array, coding: Coding) -> jax.Array:
-        """A `FourBit`'s weight, or a stack of them, in the layout that the ops below take."""
+        On a GPU, each `BLOCK_OUTPUTS` outputs must have the same.
+        """
 
-    def pack_groups(self, by_group: jax.Array, coding: Coding) -> jax.Array:
-        """Its scales or its zeros, likewise."""
+    def pack_four_bit(self, weight: FourBit, onto: jax.Array | None = None) -> FourBit:
+        """Likewise. A backend may move the scales and zeros into `weight`'s array.
+
+        If one of the three is None, it then stays as in `onto`, which is that array from an earlier call.
+        """
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         """Rows of a packed weight."""

@@ -1,7 +1,7 @@
 """The gated delta net's shapes, weights and state, and how a step's rows continue their sequences."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 NO_SLOT = -1  # as a source, the start of a sequence; as a target, a state that nobody wants
 CARRIED = -2  # as a source, the state in which the run before ends
+CATCH_UP = 4  # a state's matrices may lag, but not at a multiple of this position, and so not at a page's end
 UNIT_EPS = 1e-6  # under the root, as queries and keys are scaled to unit length
 
 
@@ -74,12 +75,13 @@ class DeltaState(NamedTuple):
 
     matrices: jax.Array  # float32 [slots, value heads, value_dim, key_dim]
     recent: jax.Array  # [slots, key heads, taps - 1, a key head's q, k and v], the last inputs, oldest first
+    waiting: Any = None  # a backend's own record of the tokens that the matrices have yet to take in
 
 
 def pool_type(slots: int, heads: DeltaHeads, recent_dtype: DTypeLike) -> DeltaState:
     matrices = jax.ShapeDtypeStruct((slots, heads.value, heads.value_dim, heads.key_dim), jnp.float32)
     recent = slots, heads.key, heads.taps - 1, heads.channels // heads.key
-    return DeltaState._make([matrices, jax.ShapeDtypeStruct(recent, recent_dtype)])
+    return DeltaState._make([matrices, jax.ShapeDtypeStruct(recent, recent_dtype), None])
 
 
 class Runs(NamedTuple):
@@ -94,6 +96,7 @@ class Runs(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     source: jax.Array
     target: jax.Array
+    position: jax.Array  # of its first token, in its sequence
 
     def packed(self) -> "Runs":
         """With those that have rows in front, in their order."""

@@ -31,7 +31,8 @@ def exact_delta_net(
 
     def one_round(nth: jax.Array, carry: Any) -> Any:
         count = jnp.where(is_first & (level == nth), (last + 1 - page) * page_size, 0)
-        plan = backend.plan_delta(Runs(page * page_size, count, source, slot[last]), rows, decode_only=False)
+        runs = Runs(page * page_size, count, source, slot[last], position=(tree.sees.sum(1) - 1) * page_size)
+        plan = backend.plan_delta(runs, rows, decode_only=False)
         out, state = backend.delta_net(inputs, weights, carry[1], plan, heads)
         return jnp.where(jnp.repeat(level == nth, page_size)[:, None], out, carry[0]), state
 

@@ -1,7 +1,7 @@
 """Weights in 4 bits, with a scale for each group of consecutive inputs. Activations stay as they are."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,14 +23,15 @@ class Coding:
     kind: str
     group: int  # inputs that share a scale and a zero point. The last group may be cut short.
     depth: int  # all the inputs
+    has_zeros: bool = False
 
 
 class FourBit(NamedTuple):
-    """Stands where a `Projection` does. These are the shapes before `pack_codes` and `pack_groups`."""
+    """Stands where a `Projection` does. These are the shapes before `pack_four_bit`."""
 
     weight: jax.Array  # uint8 [out, in / 2], with the earlier input in the low half of a byte
     bias: jax.Array | None
-    scales: jax.Array  # [out, groups]
+    scales: Any  # [out, groups]
     zeros: jax.Array | None  # uint8 [out, groups], from 0 to 16
     coding: Coding
 

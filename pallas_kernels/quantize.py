@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 BLOCK_INPUTS = 128  # that share a scale, in block FP8. The last block may be cut short.
+BLOCK_OUTPUTS = 32  # that the GPU kernels need to share it too
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest whole number in the low bits
 _FP8_LARGEST = 448.0
 # 1 / 127.5, rounded down. A row's negative extreme is a tie, and so goes to -128, as with exact arithmetic.

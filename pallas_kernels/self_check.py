@@ -17,7 +17,7 @@ from pallas_kernels.delta import CARRIED, NO_SLOT, DeltaHeads, DeltaInputs, Delt
 from pallas_kernels.four_bit import Coding, FourBit, expanded
 from pallas_kernels.mosaic.nibbles import stored_group
 from pallas_kernels.options import compiler_options
-from pallas_kernels.quantize import BLOCK_INPUTS, Quantizer
+from pallas_kernels.quantize import BLOCK_INPUTS, BLOCK_OUTPUTS, Quantizer
 from pallas_kernels.routing import Routing
 from pallas_kernels.spans import Spans
 
@@ -35,7 +35,7 @@ class Needs(NamedTuple):
     eight_bit_types: Iterable[DTypeLike] = ()
     experts: bool = False
     delta: bool = False
-    four_bit: Iterable[tuple[Coding, bool]] = ()  # with whether it has zero points
+    four_bit: Iterable[Coding] = ()
     block_fp8: bool = False
     adapters: bool = False
 
@@ -45,7 +45,6 @@ class _Form(NamedTuple):
 
     dtype: np.dtype
     coding: Coding | None = None
-    has_zeros: bool = False
     in_blocks: bool = False
 
     @property
@@ -61,7 +60,8 @@ class _Form(NamedTuple):
         if self.coding is None:
             weight = jnp.asarray((_noise(seed, *shape) * 20).astype(self.dtype))
             if self.in_blocks:
-                scale = jnp.exp2(_noise(seed, *shape[:-1], shape[-1] // BLOCK_INPUTS))
+                blocks = *shape[:-2], shape[-2] // BLOCK_OUTPUTS, shape[-1] // BLOCK_INPUTS
+                scale = jnp.exp2(_noise(seed, *blocks)).repeat(BLOCK_OUTPUTS, axis=-2)
                 packed = Projection(backend.pack(weight), scale=backend.pack_scales(scale))
                 return packed, Projection(weight, scale=scale)
             plain = Projection(weight, scale=jnp.ones(shape[:-1]) if self.quantizer else None)
@@ -71,19 +71,18 @@ class _Form(NamedTuple):
         codes: Any = draw(0, 256, (*shape[:-1], coding.depth // 2), np.uint8)
         scales: Any = draw(124, 132, groups, np.uint8)
         scales = (scales / 32 - 3).astype(self.dtype) if coding.kind == "int4" else scales
-        zeros: Any = draw(0, 16, groups, np.uint8) if self.has_zeros else None
+        zeros: Any = draw(0, 16, groups, np.uint8) if coding.has_zeros else None
+        stored = FourBit(codes, None, scales, zeros, coding)
         with jax.ensure_compile_time_eval():
-            by_group: Any = [x if x is None else backend.pack_groups(x, coding) for x in (scales, zeros)]
-            exact = Projection(expanded(FourBit(codes, None, scales, zeros, coding), self.dtype))
-            return FourBit(backend.pack_codes(codes, coding), None, by_group[0], by_group[1], coding), exact
+            return backend.pack_four_bit(stored), Projection(expanded(stored, self.dtype))
 
 
 def _forms(needs: Needs) -> Iterator[_Form]:
     yield from (_Form(jnp.dtype(kind)) for kind in (jnp.bfloat16, *needs.eight_bit_types))
     if needs.block_fp8:
         yield _Form(jnp.dtype(jnp.float8_e4m3fn), in_blocks=True)
-    for coding, has_zeros in needs.four_bit:  # the kernels know no longer group, nor one that is cut short
-        yield _Form(jnp.dtype(jnp.bfloat16), Coding(coding.kind, stored_group(coding), _WIDTH), has_zeros)
+    for coding in needs.four_bit:  # the kernels know no longer group, nor one that is cut short
+        yield _Form(jnp.dtype(jnp.bfloat16), replace(coding, group=stored_group(coding), depth=_WIDTH))
 
 
 def _trials(needs: Needs) -> Iterator[tuple[str, Any, int, int]]:
@@ -223,7 +222,8 @@ def _delta_net(backend: Backend, x: jax.Array) -> tuple[jax.Array, ...]:
         return backend.delta_net(DeltaInputs(x), weights, state, plan, heads)
 
     starts = jnp.asarray(_CHOSEN)
-    chain = Runs(starts, jnp.diff(starts, append=_ROWS), jnp.where(each == 0, NO_SLOT, CARRIED), each + 1)
+    sources = jnp.where(each == 0, NO_SLOT, CARRIED)
+    chain = Runs(starts, jnp.diff(starts, append=_ROWS), sources, each + 1, starts)
     whole, state = run(x, chain, jax.tree.map(jnp.zeros_like, state))
-    few, _ = run(x[_CHOSEN], Runs(each, jnp.ones_like(each), each, each), state)
+    few, _ = run(x[_CHOSEN], Runs(each, jnp.ones_like(each), each, each, starts), state)
     return whole, few, reference.delta_net(DeltaInputs(x), weights, heads)

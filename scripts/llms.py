@@ -57,7 +57,7 @@ def load(args: Namespace, **options: Any) -> LLM:
 
 
 def load_with_buckets(
-    args: Namespace, batches: Sequence[int], prefills: Sequence[int] = (), **options: Any
+    args: Namespace, batches: Sequence[int], prefills: Sequence[int] = (), /, **options: Any
 ) -> LLM:
     """It has only the buckets of these steps and its largest prefill's, so it compiles sooner."""
 

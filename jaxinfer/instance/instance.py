@@ -173,12 +173,12 @@ class Instance:
     def lend_weights(self) -> dict[str, Any]:
         """The arrays themselves, as the devices hold them. An update replaces them, and changes none."""
         self._check_whole()
-        if len(arrays := self.runner.weights.arrays) < len(tensor_shapes(self.description.config)):
+        if not self.runner.weights.on_devices:
             raise ValueError(
                 "The base model is asleep in host memory. "
                 'Sleep with keep_weights=True, or call wake_up(["weights"]) first.'
             )
-        return dict(arrays)
+        return dict(self.runner.weights.arrays)
 
     @on_worker
     def reset_prefix_cache(self) -> None:

@@ -1,8 +1,9 @@
 """Weight formats: how a device holds a linear layer's weight, and how the ops get it and its input.
 
-Each array has a row for every output, and shards share those out, or is the same on all shards.
+Each tensor has a row for every output, and shards share those out, or is the same on all shards.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ from jaxinfer.models.schemes import (
 )
 from pallas_kernels.backend import Backend, Projection, Weight
 from pallas_kernels.four_bit import MIDDLE, Coding, FourBit
-from pallas_kernels.quantize import Quantizer
+from pallas_kernels.quantize import BLOCK_OUTPUTS, Quantizer
 
 Arrays = Mapping[str, jax.Array]
 Types = dict[str, tuple[tuple[int, ...], Any]]  # each array's shape and dtype
@@ -57,8 +58,9 @@ class WeightFormat:
         """The arrays that follow from the weight, and that no checkpoint has."""
         return {}
 
-    def pack(self, part: str, array: jax.Array, backend: Backend) -> jax.Array:
-        return backend.pack(array) if part == "weight" else array
+    def pack(self, tensors: Arrays, backend: Backend, old: Arrays) -> dict[str, jax.Array]:
+        """The arrays that hold them. If other tensors are in those too, they stay as in the `old` arrays."""
+        return {part: backend.pack(x) if part == "weight" else x for part, x in tensors.items()}
 
     def projection(self, arrays: Arrays) -> Weight:
         return Projection(arrays["weight"], *map(arrays.get, ("bias", "weight_scale", "weight_sums")))
@@ -105,11 +107,31 @@ class Blocks(WeightFormat):
         blocks = self.scheme.tensors(1, self.depth)["weight_scale"].shape[1:]
         return {"weight": ((self.depth,), STORED_DTYPES["fp8"]), "weight_scale": (blocks, jnp.float32)}
 
-    def from_floats(self, weight: jax.Array) -> dict[str, jax.Array]:
-        return dict(zip(("weight", "weight_scale"), rounding.quantize_blocks(weight), strict=True))
+    @property
+    def _alike(self) -> int:
+        """The outputs that share their scales, however shards and fused layers cut the file's blocks."""
+        return math.gcd(self.scheme.rows, BLOCK_OUTPUTS)
 
-    def pack(self, part: str, array: jax.Array, backend: Backend) -> jax.Array:
-        return backend.pack(array) if part == "weight" else backend.pack_scales(array)
+    def from_stored(self, part: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
+        if part == "weight_scale":
+            firsts = np.arange(outputs[-1]) // self._alike * self._alike
+            if not np.array_equal(tensor, np.asarray(tensor)[..., firsts, :], equal_nan=True):
+                raise ValueError(
+                    f"A weight_scale differs among {self._alike} neighbouring outputs, though the config has "
+                    f"blocks of {self.scheme.rows}. Give one scale for each block."
+                )
+        return tensor
+
+    def from_floats(self, weight: jax.Array) -> dict[str, jax.Array]:
+        return dict(
+            zip(("weight", "weight_scale"), rounding.quantize_blocks(weight, self._alike), strict=True)
+        )
+
+    def pack(self, tensors: Arrays, backend: Backend, old: Arrays) -> dict[str, jax.Array]:
+        return {
+            part: (backend.pack if part == "weight" else backend.pack_scales)(x)
+            for part, x in tensors.items()
+        }
 
     def quantizer(self, arrays: Arrays) -> Quantizer:
         return Quantizer(arrays["weight"].dtype, in_blocks=True)
@@ -127,12 +149,14 @@ class FourBitFormat(WeightFormat):
             if part != ORDER
         }
 
-    def pack(self, part: str, array: jax.Array, backend: Backend) -> jax.Array:
-        return (backend.pack_codes if part == "weight" else backend.pack_groups)(array, self.coding)
+    def pack(self, tensors: Arrays, backend: Backend, old: Arrays) -> dict[str, jax.Array]:
+        codes, _, scales, zeros, _ = backend.pack_four_bit(self.projection(tensors), old.get("weight"))
+        arrays = {"weight": codes, "weight_scale": scales, "weight_zero_point": zeros}
+        return {part: array for part, array in arrays.items() if array is not None}
 
     def projection(self, arrays: Arrays) -> FourBit:
-        bias, zeros = arrays.get("bias"), arrays.get("weight_zero_point")
-        return FourBit(arrays["weight"], bias, arrays["weight_scale"], zeros, self.coding)
+        parts = map(arrays.get, ("weight", "bias", "weight_scale", "weight_zero_point"))
+        return FourBit._make([*parts, self.coding])
 
 
 class FourBitIntegers(FourBitFormat):
@@ -140,7 +164,8 @@ class FourBitIntegers(FourBitFormat):
 
     @property
     def coding(self) -> Coding:
-        return Coding(self.scheme.dtype, self.scheme.group_of(self.depth), self.depth)
+        scheme = self.scheme
+        return Coding(scheme.dtype, scheme.group_of(self.depth), self.depth, has_zeros=not scheme.symmetric)
 
     def shared(self, stack: tuple[int, ...]) -> Types:
         return {ORDER: ((*stack, self.depth), jnp.int32)} if self.scheme.reordered else {}

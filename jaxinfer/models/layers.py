@@ -94,10 +94,8 @@ class Linear(nnx.Module):
         self.stack: tuple[int, ...] = (experts,) if experts else ()
         param = Stacked if experts else Split if build.shards > 1 else nnx.Param
         outputs, by_output = (*self.stack, self.rows), self.format.by_output()
-        arrays = {
-            part: param(self.format.pack(part, jnp.zeros(outputs + row, dtype), build.backend))
-            for part, (row, dtype) in by_output.items()
-        }
+        tensors = {part: jnp.zeros(outputs + row, dtype) for part, (row, dtype) in by_output.items()}
+        arrays = {part: param(x) for part, x in self.format.pack(tensors, build.backend, {}).items()}
         arrays |= {part: nnx.Param(jnp.zeros(*kind)) for part, kind in self.format.shared(self.stack).items()}
         if bias:
             arrays["bias"] = param(jnp.zeros(outputs, build.dtype))

@@ -18,20 +18,25 @@ _KEPT_SHARES = np.linspace(1.05, 0.7, 8)  # of a group's largest magnitude, as t
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
-def quantize_weight(weight: jax.Array, kind: str) -> tuple[jax.Array, jax.Array]:
-    """8-bit values [..., out, in] and bfloat16 scales [..., out, 1]."""
+def quantize_weight(
+    weight: jax.Array, kind: str, largest: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """8-bit values [..., out, in] and bfloat16 scales [..., out, 1]. By default, `largest` is each row's."""
     low, high = RANGES[kind]
     weight = weight.astype(jnp.float32)
-    scale = _largest(weight) * np.float32(2 / (high - low))
+    scale = (_largest(weight) if largest is None else largest) * np.float32(2 / (high - low))
     scale = lax.reduce_precision(jnp.where(scale < _LEAST_SCALE, _ZERO_ROW_SCALE, scale), 8, 7)
     quotient = _quotient(weight, scale)
     values = jnp.clip(jnp.round(quotient) if kind == "int8" else quotient, low, high)
     return values.astype(STORED_DTYPES[kind]), scale.astype(jnp.bfloat16)
 
 
-def quantize_blocks(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """FP8 values, and bfloat16 scales [..., out, blocks]."""
-    values, scales = quantize_weight(_in_groups(weight, FP8_BLOCK), "fp8")
+def quantize_blocks(weight: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+    """FP8 values, and bfloat16 scales [..., out, blocks], which are the same for each so many rows."""
+    groups = _in_groups(weight, FP8_BLOCK).astype(jnp.float32)
+    by_row = _largest(groups)[..., 0].swapaxes(-1, -2)
+    largest = _largest(_in_groups(by_row, rows))[..., 0].repeat(rows, axis=-1)[..., : weight.shape[-2]]
+    values, scales = quantize_weight(groups, "fp8", largest.swapaxes(-1, -2)[..., None])
     return _ungrouped(values, weight), scales[..., 0]
 
 

@@ -164,8 +164,8 @@ def _slowly(portable: Portable, reason: str) -> Portable:
     return portable
 
 
-def _weight_kinds(config: ModelConfig) -> tuple[list[str], list[tuple[Coding, bool]]]:
-    """The 8-bit types, and the 4-bit codings with whether they have zero points."""
+def _weight_kinds(config: ModelConfig) -> tuple[list[str], list[Coding]]:
+    """The 8-bit types, and the 4-bit codings."""
     types = {STORED_DTYPES[x.dtype] for x in config.schemes().values() if x.dtype in STORED_DTYPES}
     formats = dict.fromkeys(
         format_of(getattr(layer, group), depth, jnp.dtype("bfloat16"))
@@ -173,8 +173,7 @@ def _weight_kinds(config: ModelConfig) -> tuple[list[str], list[tuple[Coding, bo
         for group, depth in config.depths_of(layer).items()
     )
     formats[format_of(config.head_scheme, config.hidden_size, jnp.dtype("bfloat16"))] = None
-    four_bit = [form for form in formats if isinstance(form, FourBitFormat)]
-    return sorted(types), [(form.coding, "weight_zero_point" in form.by_output()) for form in four_bit]
+    return sorted(types), [form.coding for form in formats if isinstance(form, FourBitFormat)]
 
 
 def check_card(

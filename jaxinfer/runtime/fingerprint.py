@@ -13,7 +13,7 @@ from jaxinfer.models.rope import RopeConfig
 from jaxinfer.models.schemes import Scheme
 from jaxinfer.runtime.compile import environment
 
-NUMERICS_VERSION = 7  # raise it with any change to a rounding, a summation order, the noise or a text
+NUMERICS_VERSION = 8  # raise it with any change to a rounding, a summation order, the noise or a text
 # Released fingerprints have these fields even at their defaults.
 _ALWAYS_SHOWN: dict[type, tuple[str, ...]] = {
     LayerConfig: ("window", "qkv", "o", "gate_up", "down"),

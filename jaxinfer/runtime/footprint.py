@@ -57,6 +57,7 @@ class Footprint:
     drafter: ModelConfig | EagleConfig | None
     drafts: int
     dtype: np.dtype
+    backend: Backend
     shards: int  # tensor ranks
     ranks: int  # context ranks
     length: int  # of the longest request
@@ -80,7 +81,8 @@ class Footprint:
     @property
     def seat(self) -> int:
         """Its recurrent states. A draft model keeps one more for each draft."""
-        return self.snapshot + (self.drafts + 1) * slot_bytes(self.drafter, self.dtype)
+        size = self.snapshot + (self.drafts + 1) * slot_bytes(self.drafter, self.dtype)
+        return size + size // 8 * self.backend.opaque  # the GPU kernels keep the tokens that wait beside them
 
     @property
     def main_page(self) -> int:
@@ -102,9 +104,9 @@ class Footprint:
         """A page in every table."""
         return self.main_page + self.window_pages
 
-    def working(self, backend: Backend, seats: int, rows: int, logit_rows: int, shares_prefixes: bool) -> int:
+    def working(self, seats: int, rows: int, logit_rows: int, shares_prefixes: bool) -> int:
         """What a step of so many `rows` needs, with the seats' tables and RoPE's."""
-        config, itemsize = self.config, self.dtype.itemsize
+        config, backend, itemsize = self.config, self.backend, self.dtype.itemsize
         activation = itemsize if backend.opaque else 8
         size = (
             rows * _row_width(config) * activation

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.schemes import Int4
+from jaxinfer.models.schemes import BlockFp8, Int4
 from pallas_kernels.mosaic.head_sizes import HEAD_SIZES, query_rows
+from pallas_kernels.quantize import BLOCK_OUTPUTS
 
 MOST_EXPERTS, MOST_CHOSEN = 512, 16
 
@@ -37,6 +38,8 @@ def _broken_limits(config: ModelConfig) -> Iterator[str]:
     for scheme in set(config.schemes().values()):
         if isinstance(scheme, Int4) and scheme.group and scheme.group % 32:
             yield f"need a group_size that is a multiple of 32, not {scheme.group}"
+        if isinstance(scheme, BlockFp8) and scheme.rows % BLOCK_OUTPUTS:
+            yield f"need FP8 blocks of a multiple of {BLOCK_OUTPUTS} outputs, not {scheme.rows}"
     for name, size in _widths(config):
         if size % 64 or size < 128:
             yield f"need {name} to be a multiple of 64, from 128 up, not {size}"

@@ -103,13 +103,13 @@ def plan_layout(
     drafter: ModelConfig | EagleConfig | None = None,
 ) -> Layout:
     """Refuses what does not fit in `memory` bytes on each device, before anything is loaded."""
-    sizes = _footprint(options, config, dtype, on_cpu, drafts, drafter)
+    sizes = _footprint(options, config, dtype, backend, on_cpu, drafts, drafter)
     shares_prefixes = bool(backend.shared_block) and sizes.ranks == 1 and not options.disable_cascade_attn
 
     def with_seats(seats: int) -> tuple[_Steps, Budget]:
         steps = _plan_steps(options, backend, on_cpu, sizes.length, drafts, seats)
         logit_rows = max(2 * steps.scored_rows, 6 * steps.sample_buckets[-1])
-        working = sizes.working(backend, steps.seats, steps.prefill_buckets[-1], logit_rows, shares_prefixes)
+        working = sizes.working(steps.seats, steps.prefill_buckets[-1], logit_rows, shares_prefixes)
         return steps, Budget(options, sizes, steps.seats, working, memory, on_cpu)
 
     steps, budget = with_seats(options.max_num_seqs or (64 if on_cpu else 256))
@@ -135,6 +135,7 @@ def _footprint(
     options: EngineOptions,
     config: ModelConfig,
     dtype: np.dtype,
+    backend: Backend,
     on_cpu: bool,
     drafts: int,
     drafter: ModelConfig | EagleConfig | None,
@@ -149,6 +150,7 @@ def _footprint(
         drafter,
         drafts,
         dtype,
+        backend,
         shards=options.tensor_parallel_size,
         ranks=options.decode_context_parallel_size,
         length=length,

@@ -24,7 +24,8 @@ def step_runs(step: StepRows, history: int) -> Runs:
     source, target = (seat * history + at % history for at in (position, position + count))
     follows = (row > 0) & (seat == jnp.roll(seat, 1))
     source = jnp.where(follows, CARRIED, jnp.where(position == 0, NO_SLOT, source))
-    return Runs(row, count, source, jnp.where(follows, NO_SLOT, target) if history == 1 else target)
+    target = jnp.where(follows, NO_SLOT, target) if history == 1 else target
+    return Runs(row, count, source, target, position)
 
 
 def accepted_runs(batch: jax.Array, computed: jax.Array, targets: Targets) -> Runs:
@@ -32,4 +33,4 @@ def accepted_runs(batch: jax.Array, computed: jax.Array, targets: Targets) -> Ru
     rows = len(targets.seat)
     step = StepRows(batch, computed, rows, decode_only=True)
     count = jnp.where(step.real & (step.ahead == 1), computed[step.seat, 0] - (targets.position - 1), 0)
-    return Runs(jnp.arange(rows), count, step.seat, step.seat)
+    return Runs(jnp.arange(rows), count, step.seat, step.seat, targets.position - 1)

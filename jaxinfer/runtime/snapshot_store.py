@@ -30,20 +30,25 @@ def _copy(targets: Layers, sources: Layers, slots: jax.Array) -> Layers:
     def copy(to: jax.Array, of: jax.Array) -> jax.Array:
         return to.at[target].set(of.at[source].get(mode="clip"), mode="drop", unique_indices=True)
 
-    return jax.tree.map(copy, targets, sources)
+    return [
+        to._replace(matrices=copy(to.matrices, of.matrices), recent=copy(to.recent, of.recent))
+        for to, of in zip(targets, sources, strict=True)
+    ]
 
 
 def _gather(layers: Layers, slot: jax.Array, *, shards: int) -> list[jax.Array]:
-    stacks = [jnp.stack([x[slot] for x in field]) for field in zip(*layers, strict=True)]
+    stacks = [jnp.stack([x[slot] for x in field]) for field in zip(*(x[:2] for x in layers), strict=True)]
     bits = [stack.view(f"u{stack.dtype.itemsize}") for stack in stacks]
     return [lax.all_gather(x, TENSOR_AXIS, axis=1, tiled=True) for x in bits] if shards > 1 else bits
 
 
 def _scatter(layers: Layers, slot: jax.Array, stacks: Sequence[jax.Array]) -> Layers:
     return [
-        DeltaState._make(
-            x.at[slot].set(stack[number].view(x.dtype), mode="drop")
-            for x, stack in zip(layer, stacks, strict=True)
+        DeltaState(
+            *(
+                x.at[slot].set(stack[number].view(x.dtype), mode="drop")
+                for x, stack in zip(layer[:2], stacks, strict=True)
+            )
         )
         for number, layer in enumerate(layers)
     ]
@@ -56,13 +61,13 @@ class SnapshotStore:
         self._programs, self._shards, self._spec = programs, build.shards, state_spec(build)
         self._layers: Layers = jax.tree.map(
             lambda x: programs.zeros((count, *x.sharding.shard_shape(x.shape)[1:]), x.dtype, self._spec),
-            seats,
+            [layer._replace(waiting=None) for layer in seats],  # no token waits at a page's end
         )
         jax.block_until_ready(self._layers)
         dtypes = np.dtype(np.float32), build.dtype  # of the values, which a backend may store as plain bits
         self.tensor_types = {
             name: (dtype, (len(seats), *field.shape[1:]))
-            for name, dtype, field in zip(_NAMES, dtypes, seats[0], strict=True)
+            for name, dtype, field in zip(_NAMES, dtypes, seats[0][:2], strict=True)
         }
 
     def copy(self, run: RunProgram, memory: Memory, copies: Copies) -> None:

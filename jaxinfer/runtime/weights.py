@@ -60,13 +60,12 @@ def _checksum(tensor: jax.Array, rows: int, shards: int, axis: int) -> jax.Array
 
 
 def _place(
-    source: jax.Array, kept: Any, *, kind: str, types: dict[str, WeightType], rows: int, backend: Backend
+    source: jax.Array, old: Any, absent: Any, *, kind: str, held: WeightType, rows: int, backend: Backend
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
     """What a device holds of one stored tensor, by kind, and the checksums.
 
-    `kept` is None, or says which experts the tensor lacks and what the device holds now.
+    `old` is what it holds now, if some of that stays. `absent`, if given, says which experts it lacks.
     """
-    held = types[kind]
     form, checksum = held.format, partial(_checksum, rows=rows, shards=held.shards, axis=held.axis)
     if form is None or kind not in (by_output := form.by_output()):
         tensor = source.astype(held.dtype)
@@ -79,9 +78,8 @@ def _place(
         if rounds:  # codes cannot show what was not finite
             checksums[kind] = checksums[kind].at[:, -1].set(checksum(source)[:, -1])
         tensors |= form.derived(tensors[kind]) if kind == "weight" else {}
-        arrays = {name: form.pack(name, held.padded(tensor), backend) for name, tensor in tensors.items()}
-    if kept:
-        absent, old = kept
+        arrays = form.pack({name: held.padded(tensor) for name, tensor in tensors.items()}, backend, old)
+    if absent is not None:
         arrays = {
             name: jnp.where(absent.reshape(-1, *[1] * (new.ndim - 1)), old[name], new)
             for name, new in arrays.items()
@@ -188,8 +186,10 @@ class Weights:
 
     def _placed(self, name: str, source: Any) -> tuple[dict[str, jax.Array], dict[str, np.ndarray]]:
         """The arrays that a stored tensor becomes, and their checksums, by name."""
-        kind, held = name.rpartition(".")[2], self._types[name]
+        kind = name.rpartition(".")[2]
         prefix = name.removesuffix(kind)
+        home = kind if name in self._types else "weight"  # a format may keep its scales in the weight's array
+        held = self._types[prefix + home]
         absent = None
         if np.ma.isMaskedArray(source):
             absent, source = np.array([mask.flat[0] for mask in np.ma.getmaskarray(source)]), source.data
@@ -199,20 +199,16 @@ class Weights:
         if held.format:
             source = held.format.from_stored(kind, source, self._shapes[prefix + "weight"][:-1])
 
-        kinds = kind, *_DERIVED * (kind == "weight")
-        types = {kind: self._types[prefix + kind] for kind in kinds if prefix + kind in self._types}
-        rows = source.shape[held.axis]
-        place = partial(_place, kind=kind, types=types, rows=rows, backend=self._build.backend)
-        key = "weights", source.shape, source.dtype.name, absent is None, *types.items()
-        kept = None
-        if absent is not None:
-            kept = self._programs.put(absent), {kind: self._held(prefix + kind) for kind in types}
+        old = self._staying(prefix, home, some_experts=absent is not None)
+        rows, lacking = source.shape[held.axis], None if absent is None else self._programs.put(absent)
+        place = partial(_place, kind=kind, held=held, rows=rows, backend=self._build.backend)
+        key = "weights", source.shape, source.dtype.name, absent is None, kind, held, *old
         if held.shards > 1:
             spec = P(*[None] * held.axis, TENSOR_AXIS)
             source = self._programs.put_rows(source, spec, held.rows * held.shards)
         else:
             spec, source = P(), self._programs.put(source)
-        placed, checksums = self._programs.run(key, place, source, kept, out=(spec, P()))
+        placed, checksums = self._programs.run(key, place, source, old, lacking, out=(spec, P()))
         totals = {prefix + kind: np.asarray(total) for kind, total in checksums.items()}
         if any(total[:, -1].any() for total in totals.values()):
             raise ValueError(
@@ -226,6 +222,18 @@ class Weights:
             placed: np.where(absent[:, None], self._checksums[placed], total[:, :-1])
             for placed, total in totals.items()
         }
+
+    def _staying(self, prefix: str, home: str, some_experts: bool) -> dict[str, jax.Array]:
+        """By kind, the arrays that a new tensor may replace only in part."""
+        form = self._types[prefix + home].format
+        is_shared = form and any(prefix + part not in self._types for part in form.by_output())
+        kinds = (home, *_DERIVED * (home == "weight")) if some_experts or is_shared else ()
+        names = {kind: prefix + kind for kind in kinds}
+        return {kind: self._held(x) for kind, x in names.items() if x in self.arrays or x in self._parked}
+
+    @property
+    def on_devices(self) -> bool:
+        return len(self.arrays) == len(self._types)
 
     def park(self) -> None:
         for name in list(self.arrays):

@@ -21,7 +21,7 @@ from pallas_kernels.mosaic.expert_work import Corner, Grouped, Work
 from pallas_kernels.mosaic.launch import EARLY_START_ROWS, await_inputs, let_next_start
 from pallas_kernels.mosaic.router import PairLists
 from pallas_kernels.mosaic.threads import WIDE_COLUMNS, launch
-from pallas_kernels.quantize import Rows
+from pallas_kernels.quantize import BLOCK_OUTPUTS, Rows
 
 
 def expert_matmul(
@@ -39,12 +39,13 @@ def expert_matmul(
     operands, projections, block_scales = take_apart(x, projections)
     out_n, steps = tiles.n // len(projections), problem.depth // tiles.k
     piece, workers = math.gcd(out_n, WIDE_COLUMNS), min(sms, problem.most_tiles(tiles.m, out_n))
+    alike = math.gcd(BLOCK_OUTPUTS, out_n, problem.width)
     moves_registers = tiles.consumers == 2
     loads_early = tiles.n <= 128  # as in the dense matmul
 
     def expert_kernel(x_refs: Any, projection_refs: Any, list_refs: Any, *refs: Any) -> None:
         scale_refs, out_ref, x_smem, w_smem, scale_smem, full, free, copied = refs
-        scales = scale_refs and ScaleStages(scale_smem, tiles.n, tiles.k)
+        scales = scale_refs and ScaleStages(scale_smem, tiles.n, tiles.k, alike=alike)
         ring = GatheringRing(x_smem, w_smem, full, free, tiles, tiles.m, steps, copied, scales=scales)
         worker, wg = lax.axis_index("worker"), lax.axis_index("wg")
         if problem.rows <= EARLY_START_ROWS:

@@ -25,7 +25,7 @@ from pallas_kernels.mosaic.block_scales import ScaleStages, scale_memory, take_a
 from pallas_kernels.mosaic.common import WGMMA_ROWS, Ref, swizzled
 from pallas_kernels.mosaic.launch import EARLY_START_ROWS, await_inputs, call_kernel, let_next_start
 from pallas_kernels.mosaic.widening import Part, Widening
-from pallas_kernels.quantize import Rows
+from pallas_kernels.quantize import BLOCK_OUTPUTS, Rows
 
 BAND_ROWS = 2048  # tiles go down bands of this many rows, so that those in flight share operands in L2
 _WGMMA = plgpu.Layout.WGMMA
@@ -57,7 +57,7 @@ def matmul(
     share, stored = tiles.share, min(tiles.share, height)
     out_n = tiles.n // 2 if gated else tiles.n
     piece, out_buffers = tiles.out_staging(widths, gated, jnp.dtype(out_dtype).itemsize, bool(block_scales))
-    steps = depth // tiles.k
+    steps, alike = depth // tiles.k, math.gcd(BLOCK_OUTPUTS, out_n, *widths)
     stages = min(tiles.stages, steps + 1)
     starts = [*itertools.accumulate(widths, initial=0)]
     first_tiles = [*itertools.accumulate((-(-width // out_n) for width in widths), initial=0)]
@@ -106,7 +106,7 @@ def matmul(
     def matmul_kernel(x_refs: Any, live_ref: Ref, projection_refs: Any, onto_ref: Ref, *refs: Ref) -> None:
         scale_refs, widening, new_ref, x_smem, w_smem, out_smem, scale_smem, full, free, copied = refs
         ring: Any = Ring(x_smem, w_smem, full, free, tiles, height, steps)
-        if scales := scale_refs and ScaleStages(scale_smem, tiles.n, tiles.k):
+        if scales := scale_refs and ScaleStages(scale_smem, tiles.n, tiles.k, alike=alike):
             ring = CopyingRing(x_smem, w_smem, full, free, tiles, height, steps, copied, scales=scales)
             ring.initialise()
         out_ref = new_ref if onto is None else onto_ref

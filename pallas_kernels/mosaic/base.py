@@ -17,7 +17,7 @@ from pallas_kernels.mosaic import combine, delta_plan, fold, gates, norm, rotary
 from pallas_kernels.mosaic.attention import AttentionKernels
 from pallas_kernels.mosaic.decode_plan import DecodePlan, plan_decode
 from pallas_kernels.mosaic.delta_plan import DeltaPlan
-from pallas_kernels.mosaic.delta_recurrence import delta_recurrence
+from pallas_kernels.mosaic.delta_recurrence import delta_recurrence, waiting_type
 from pallas_kernels.mosaic.delta_tokens import delta_tokens
 from pallas_kernels.mosaic.head_sizes import BLOCK, acc_width
 from pallas_kernels.mosaic.linear_ops import LinearOps
@@ -179,7 +179,7 @@ class GpuBackend(LinearOps):
         return gates.sigmoid_gate(x, projected, live, self.instructions)
 
     def delta_state_type(self, slots: int, heads: DeltaHeads, dtype: DTypeLike) -> DeltaState:
-        return pool_type(slots, heads, dtype)
+        return pool_type(slots, heads, dtype)._replace(waiting=waiting_type(slots, heads))
 
     def plan_delta(self, runs: Runs, rows: int, decode_only: bool) -> DeltaPlan:
         return delta_plan.plan_delta(runs, rows, decode_only)
@@ -194,6 +194,6 @@ class GpuBackend(LinearOps):
     ) -> tuple[jax.Array, DeltaState]:
         assert delta_plan.suits(heads) and weights.conv.dtype == inputs.projected.dtype == jnp.bfloat16
         tokens, recent = delta_tokens(inputs, weights, state.recent, plan, heads, self.instructions)
-        out, matrices = delta_recurrence(tokens, state.matrices, plan, heads, self.instructions)
+        out, state = delta_recurrence(tokens, state._replace(recent=recent), plan, heads, self.instructions)
         normed = gates.gated_norm(out, inputs.projected, weights.norm, plan.live, heads, self.instructions)
-        return normed, DeltaState(matrices, recent)
+        return normed, state

@@ -1,6 +1,6 @@
 """Block FP8's scales inside a matmul. They come through shared memory with the operands of their step.
 
-In global memory a block's scales lie together, for all rows or for all outputs.
+In global memory a block's scales lie together, for all rows or for every `BLOCK_OUTPUTS` of the outputs.
 """
 
 from collections.abc import Sequence
@@ -13,17 +13,17 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Projection
-from pallas_kernels.mosaic import warps
 from pallas_kernels.mosaic.common import THREADS, Ref
 from pallas_kernels.mosaic.fragments import Fragments, equal, place_in
+from pallas_kernels.mosaic.operands import MMA_COLUMNS
 from pallas_kernels.mosaic.registers import Place, Real, Word, constant, fma, per_thread
 from pallas_kernels.mosaic.threads import ptx, thread_index
-from pallas_kernels.quantize import BLOCK_INPUTS, Quantized, Rows
+from pallas_kernels.quantize import BLOCK_INPUTS, BLOCK_OUTPUTS, Quantized, Rows
 
 
 class BlockScales(NamedTuple):
     rows: Ref  # [blocks, rows]
-    weights: Sequence[Ref]  # each [blocks, out], or [experts * blocks, out]
+    weights: Sequence[Ref]  # each [blocks, out / BLOCK_OUTPUTS], with any experts' one after the other
 
 
 def take_apart(
@@ -40,7 +40,7 @@ def take_apart(
 
 def scale_shape(stages: int, rows: int, n: int, k: int) -> tuple[int, int]:
     """One stage more than the operands have, since a step's last scales are read after those are freed."""
-    return (stages + 1) * (k // BLOCK_INPUTS), n + rows
+    return (stages + 1) * (k // BLOCK_INPUTS), n // MMA_COLUMNS + rows
 
 
 def scale_memory(scales: BlockScales | None, stages: int, rows: int, n: int, k: int) -> Any:
@@ -49,7 +49,7 @@ def scale_memory(scales: BlockScales | None, stages: int, rows: int, n: int, k: 
 
 @dataclass(frozen=True)
 class ScaleStages:
-    """A line for each block of inputs, with the scales of the tile's weight rows, and then of its rows.
+    """A line for each block of inputs, with a scale for every 8 of the tile's columns, and then its rows'.
 
     Steps are counted over all of a block's tiles. The copies are `cp.async`, which the caller awaits.
     """
@@ -58,6 +58,7 @@ class ScaleStages:
     n: int
     k: int
     threads: int = THREADS  # that copy together
+    alike: int = MMA_COLUMNS  # wherever a tile starts, each so many of its columns have one scale
 
     @property
     def _blocks(self) -> int:
@@ -93,17 +94,18 @@ class ScaleStages:
         wanted: Any = True,
     ) -> None:
         """An equal share of the tile from each group's `which`th weight."""
-        width = self.n // len(groups)
+        width = self.n // len(groups) // MMA_COLUMNS
+        (at,) = self.own(width)
+        source = lax.div(column + at * MMA_COLUMNS, BLOCK_OUTPUTS)
         for i, sources in enumerate(groups):
-            for at in self.own(width):
-                self._copy(count, i * width + at, sources, which, step, column + at, (at < width) & wanted)
+            self._copy(count, i * width + at, sources, which, step, source, (at < width) & wanted)
 
     def fetch_rows(
         self, count: Any, step: Any, source: Ref, rows: Sequence[Any], height: int, wanted: Any = True
     ) -> None:
         """`rows` names the source's for each of `own(height)`."""
         for at, row in zip(self.own(height), rows, strict=True):
-            self._copy(count, self.n + at, [source], 0, step, row, (at < height) & wanted)
+            self._copy(count, self.n // MMA_COLUMNS + at, [source], 0, step, row, (at < height) & wanted)
 
     def add(
         self, total: jax.Array, sums: jax.Array, count: Any, k: int, row: Any, column: int, layout: Any
@@ -115,16 +117,17 @@ class ScaleStages:
             rows, columns = Place.at(memory, line, row), Place.at(memory, line, column)
             by_row = [rows.further(columns=further).read(1)[0] for further in fragments.further_rows(height)]
             for i in range(len(total[0])):
-                by_column = columns.further(columns=i * fragments.column_stride).read(2)
+                # Reading and multiplying for every column would make a prefill a fifth slower.
+                if (at := i * fragments.column_stride) % self.alike == 0:
+                    (by_column,) = columns.further(columns=at // MMA_COLUMNS).read(1)
+                    factors = [scale * by_column for scale in by_row]
                 for down, tiles in enumerate(total):
                     tiles[i] = [
-                        fma(Real(part) * by_row[2 * down + j // 2], by_column[j % 2], Real(old)).word
+                        fma(Real(part), factors[2 * down + j // 2], Real(old)).word
                         for j, (part, old) in enumerate(zip(sums[down][i], tiles[i], strict=True))
                     ]
 
         height, line = len(total), self._first_line(count) + k // BLOCK_INPUTS
-        first = (
-            self.n + row + fragments.first_row(),
-            column + fragments.first_column() + (warps.lane() & 3) * 2,
-        )
-        return fragments.update(emit, [total, sums], [self.memory], [line, *first])
+        first_row = self.n // MMA_COLUMNS + row + fragments.first_row()
+        first_column = lax.div(column + fragments.first_column(), MMA_COLUMNS)
+        return fragments.update(emit, [total, sums], [self.memory], [line, first_row, first_column])

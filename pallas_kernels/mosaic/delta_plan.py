@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.delta import CARRIED, DeltaHeads, Runs
+from pallas_kernels.delta import CARRIED, CATCH_UP, DeltaHeads, Runs
 from pallas_kernels.spans import expand
 
 DIM = 128  # of every head, for keys and for values
@@ -21,7 +21,7 @@ def suits(heads: DeltaHeads) -> bool:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DeltaPlan:
-    runs: jax.Array  # each one's fields, packed
+    runs: jax.Array  # packed: first row, rows, source, target, most tokens that wait, and whether it waits
     queues: jax.Array  # [queue, turn]: a chain's source, first run and end of runs, and the queue's length
     tiles: jax.Array  # first row, rows, whether it starts its chain, and that chain's first three fields
     live: jax.Array
@@ -52,4 +52,7 @@ def plan_delta(runs: Runs, rows: int, decode_only: bool) -> DeltaPlan:
     turns = starts[:, None] if decode_only else (place < starts.sum()).sum(1, keepdims=True)
     queues = jnp.dstack([dealt, jnp.broadcast_to(turns, place.shape)])
     live = jnp.where(runs.count > 0, runs.row + runs.count, 0).max(keepdims=True)
-    return DeltaPlan(jnp.stack(runs, 1), queues, tiles, live, decode_only)
+    most_waiting = jnp.where(runs.source >= 0, runs.position % CATCH_UP, 0)
+    stays = (runs.source >= 0) & (runs.source == runs.target)
+    waits = stays & (runs.count == 1) & (most_waiting < CATCH_UP - 1)
+    return DeltaPlan(jnp.stack([*runs[:4], most_waiting, waits], 1), queues, tiles, live, decode_only)

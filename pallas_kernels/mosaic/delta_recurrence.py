@@ -2,6 +2,9 @@
 
 A matrix's values are independent, so blocks share them out, and even one sequence fills the SMs. Eight lanes
 hold a value's keys. Prefill, decode and drafts differ in how they fetch tokens, but not in arithmetic.
+
+Decoding is bound by the matrices' bytes. So a lone token mostly leaves them as they are, and waits in a
+record of its block's own. The next runs take it in again, until one of them writes the matrices.
 """
 
 from functools import partial
@@ -13,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.delta import DeltaHeads
+from pallas_kernels.delta import CATCH_UP, DeltaHeads, DeltaState
 from pallas_kernels.mosaic.common import THREADS, Ref
 from pallas_kernels.mosaic.delta_plan import DIM, GATE_COLUMNS, DeltaPlan
 from pallas_kernels.mosaic.launch import Instructions
@@ -40,22 +43,28 @@ _BLOCK_VALUES = THREADS // _LANES * _VALUES
 # In shared memory, a token is its q, its k, the block's part of its v, and its gates.
 _K, _V, _GATES = DIM, 2 * DIM, 2 * DIM + _BLOCK_VALUES
 _LINE = _GATES + _LANES * _CHUNK
+_COUNT = _GATES + _CHUNK  # a record has each token from its k on, and here its first line has their count
+_WAITING = CATCH_UP - 1
 _STAGE_ROWS, _DECODE_STAGE_ROWS = 16, 4  # tokens that are fetched while as many are computed
 _UNROLLED = 8
 
 State = list[jax.Array]  # a thread's words, value by value
 
 
+def waiting_type(slots: int, heads: DeltaHeads) -> jax.ShapeDtypeStruct:
+    shape = slots, heads.width // _BLOCK_VALUES, _WAITING, _COUNT + _CHUNK - _K
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
 def delta_recurrence(
-    tokens: jax.Array, matrices: jax.Array, plan: DeltaPlan, heads: DeltaHeads, uses: Instructions
-) -> tuple[jax.Array, jax.Array]:
+    tokens: jax.Array, pool: DeltaState, plan: DeltaPlan, heads: DeltaHeads, uses: Instructions
+) -> tuple[jax.Array, DeltaState]:
     """Each row's float32 output, and the pool."""
     pieces = heads.width // _BLOCK_VALUES
     stage_rows = _DECODE_STAGE_ROWS if plan.decode_only else _STAGE_ROWS
 
-    def recurrence_kernel(
-        tokens_ref: Ref, queues_ref: Ref, runs_ref: Ref, pool_ref: Ref, out_ref: Ref, smem: Ref
-    ) -> None:
+    def recurrence_kernel(tokens_ref: Ref, queues_ref: Ref, runs_ref: Ref, *refs: Ref) -> None:
+        pool_ref, waiting_ref, out_ref, smem = refs
         if plan.decode_only:
             uses.let_next_start()
         thread, block = thread_index(), lax.axis_index("block")
@@ -73,19 +82,47 @@ def delta_recurrence(
             per_thread(partial(_copy, stage_rows), [smem, tokens_ref], places, writes=True)
             commit_copies()
 
-        def advance(size: int, line: jax.Array, row: jax.Array, rows: jax.Array, state: State) -> State:
+        def advance(
+            size: int, line: Any, row: jax.Array, rows: Any, state: State, shown: bool = True
+        ) -> State:
             """Through as many of the rows as make whole groups of `size`."""
 
             def one_group(nth: jax.Array, state: State) -> State:
-                at, zero = nth * size, row >> 31
-                places = line + at, lane * _CHUNK, row + at, first_value + values[0], lane < _VALUES, zero
+                at, zero, writes = nth * size, row >> 31, (lane < _VALUES) & shown
+                places = line + at, lane * _CHUNK, row + at, first_value + values[0], writes, zero
                 words = *places, *values, *state
                 return per_thread(partial(_steps, size), [out_ref, smem], words, len(state), writes=True)
 
             return lax.fori_loop(0, lax.div(rows, size), one_group, state)
 
+        def record_of(slot: jax.Array) -> jax.Array:
+            return (slot * pieces + lax.rem(block, pieces)) * _WAITING
+
+        def catch_up(slot: jax.Array, most: jax.Array, state: State) -> tuple[State, jax.Array]:
+            """Takes in the slot's waiting tokens, and counts them. Its record is stale where `most` is 0."""
+            line, lines = 2 * stage_rows, jnp.where((copied >= _K) & (copied <= _COUNT), most, 0)
+            places = line, copied, record_of(slot), copied - _K, lines
+            per_thread(partial(_copy, _WAITING), [smem, waiting_ref], places, writes=True)
+            commit_copies()
+            await_copies(0)
+            count = jnp.clip(read_words(smem, line, _COUNT, 1)[0], 0, most)
+            return advance(1, line, count, count, state, shown=False), count
+
+        def leave(slot: jax.Array, waits: jax.Array, waiting: jax.Array, state: State) -> None:
+            """Either the matrix, or the run's only token after those that were `waiting`."""
+            for i, (value, key) in enumerate(chunks):
+                words = state[i * _CHUNK :][:_CHUNK]
+                write_words(pool_ref, slot * heads.width + value, key, words, (slot >= 0) & ~waits)
+            column = jnp.clip(copied, _K, _GATES)
+            token = read_words(smem, 0, column, _CHUNK)
+            write_words(
+                waiting_ref, record_of(slot) + waiting, column - _K, token, waits & (column == copied)
+            )
+            count = jnp.where(waits, waiting + 1, 0)
+            write_words(waiting_ref, record_of(slot), _COUNT - _K, [count], (slot >= 0) & (thread == 0))
+
         def one_run(run: jax.Array, state: State) -> State:
-            first, count, _, target = (runs_ref[run, i] for i in range(4))
+            first, count, source, target, most_waiting, waits = (runs_ref[run, i] for i in range(6))
 
             def one_stage(nth: jax.Array, state: State) -> State:
                 row, line = first + nth * stage_rows, (nth & 1) * stage_rows
@@ -98,10 +135,9 @@ def delta_recurrence(
                 return advance(1, line + done, row + done, rows - done, state)
 
             fetch(first, first + count, 0)
+            state, waiting = catch_up(source, most_waiting, state)
             state = lax.fori_loop(0, lax.div(count + stage_rows - 1, stage_rows), one_stage, state)
-            for i, (value, key) in enumerate(chunks):
-                words = state[i * _CHUNK :][:_CHUNK]
-                write_words(pool_ref, target * heads.width + value, key, words, target >= 0)
+            leave(target, waits > 0, waiting, state)
             barrier()  # before the next run's tokens overwrite these
             return state
 
@@ -116,16 +152,16 @@ def delta_recurrence(
         uses.await_inputs()
         pl.loop(0, queues_ref[queue, 0, 3])(one_chain)
 
-    pool_ref = jax.new_ref(matrices)
+    pool_ref, waiting_ref = jax.new_ref(pool.matrices), jax.new_ref(pool.waiting)
     out = launch(
         recurrence_kernel,
-        (tokens, plan.queues, plan.runs, pool_ref),
+        (tokens, plan.queues, plan.runs, pool_ref, waiting_ref),
         jax.ShapeDtypeStruct((len(tokens), heads.width), jnp.float32),
-        [plgpu.SMEM((2 * stage_rows, _LINE), jnp.float32)],
+        [plgpu.SMEM((2 * stage_rows + _WAITING, _LINE), jnp.float32)],
         name="delta_recurrence",
         grid={"block": len(plan.queues) * pieces},
     )
-    return out, jax.freeze(pool_ref)
+    return out, pool._replace(matrices=jax.freeze(pool_ref), waiting=jax.freeze(waiting_ref))
 
 
 def _column_in_tokens(column: jax.Array, first_value: jax.Array, heads: DeltaHeads) -> jax.Array:

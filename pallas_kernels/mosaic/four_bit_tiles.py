@@ -8,10 +8,10 @@ from functools import cache
 from pallas_kernels.mosaic.card import Card
 from pallas_kernels.mosaic.common import THREADS
 from pallas_kernels.mosaic.expert_work import Grouped
-from pallas_kernels.mosaic.nibbles import STRIP
+from pallas_kernels.mosaic.nibbles import STRIP, Kind
 from pallas_kernels.mosaic.operands import MMA_BYTES, MMA_ROWS, PANEL
 from pallas_kernels.mosaic.problem import Problem
-from pallas_kernels.mosaic.strips import WARPS, Kind
+from pallas_kernels.mosaic.strips import WARPS
 from pallas_kernels.mosaic.tiles import LATENCY, MOST_SUMS, REGISTERS, SM_BYTES, Tiles, rates_of
 
 _MMA_DEPTH = MMA_BYTES // 2
@@ -81,7 +81,7 @@ def estimated_cycles(problem: Problem, tiles: FourBitTiles, card: Card) -> float
     multiplying = tiles.m * tiles.n * tiles.k / rates.products
     on_sm = max(multiplying, issuing, through_shared / PANEL, fetched / SM_BYTES) + issuing / 8
     alone = 80 + max(on_sm + min(multiplying, issuing) / 4, depths * 28)
-    stretches = tiles.n // STRIP * len(kind.arrays)  # short ones read slower
+    stretches = tiles.n // STRIP * len(kind.sections)  # short ones read slower
     on_card = max((weights + 10 * stretches) / row_tiles / rates.memory, fetched / rates.cache)
 
     def wave(blocks: int) -> float:

@@ -15,7 +15,7 @@ from pallas_kernels.mosaic import narrowing, norm, router
 from pallas_kernels.mosaic.expert_work import Grouped
 from pallas_kernels.mosaic.launch import Instructions
 from pallas_kernels.mosaic.problem import BLOCK_FP8, FP8_SUM_LENGTH, Problem
-from pallas_kernels.quantize import Quantized, Quantizer, Rows
+from pallas_kernels.quantize import BLOCK_OUTPUTS, Quantized, Quantizer, Rows
 from pallas_kernels.routing import Routes, Routing
 
 
@@ -64,7 +64,7 @@ class LinearOps(ABC):
         return jnp.pad(weight, [(0, 0)] * (weight.ndim - 1) + [(0, spare)]) if spare else weight
 
     def pack_scales(self, scale: jax.Array) -> jax.Array:
-        return scale.swapaxes(-1, -2)
+        return scale[..., ::BLOCK_OUTPUTS, :].swapaxes(-1, -2)
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return weight.at[ids].get(mode="clip")

@@ -2,21 +2,25 @@
 
 A weight is cut into strips of 8 outputs, each of which is one stretch of memory. A strip has a word for each
 lane of a warp and each 32 inputs. That word holds the lane's four pairs of the tensor cores' right operand,
-with a pair's first code in its low half. Scales and zero points have a strip's 8 side by side for each group.
-The arrays keep one row for each output, but only so that their shapes tell the width.
+with a pair's first code in its low half. Then come its scales and any zero points, 8 side by side for each
+group. All are in one array, since a step costs the host some microseconds for each array that it takes.
+That keeps one row for each output, but only so that its shape tells the width.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.four_bit import MIDDLE, Coding
+from pallas_kernels.four_bit import MIDDLE, Coding, FourBit
+from pallas_kernels.mosaic.operands import PANEL
 from pallas_kernels.mosaic.registers import Word, constant, twice
 from pallas_kernels.mosaic.threads import ptx
 
@@ -42,8 +46,57 @@ def stored_group(coding: Coding) -> int:
     return group
 
 
-@partial(jax.jit, static_argnames="coding")
-def pack_codes(codes: jax.Array, coding: Coding) -> jax.Array:
+class Section(NamedTuple):
+    """Of a strip: its codes, its scales or its zero points."""
+
+    itemsize: int
+    inputs: int  # that an element serves
+
+    def size(self, inputs: int) -> int:
+        """Its bytes for so many inputs, which are whole groups or lie within one."""
+        return self.offset(max(inputs, self.inputs))
+
+    def offset(self, column: Any) -> Any:
+        whole = column // self.inputs if isinstance(column, int) else lax.div(column, self.inputs)
+        return whole * STRIP * self.itemsize
+
+    def own_offset(self, lane: jax.Array) -> jax.Array:
+        """Among the elements for the same inputs."""
+        return (lane if self == _CODES else lane >> 2) * self.itemsize
+
+    def read(self, space: str, place: Any) -> Word:
+        return ptx(f"ld.{space}.u{8 * self.itemsize} $0, [$1];", place, results=1)[0]
+
+
+_CODES = Section(itemsize=4, inputs=8)
+
+
+class Kind(NamedTuple):
+    """All that a kernel needs to know of a weight's coding."""
+
+    name: str
+    group: int  # as stored
+    has_zeros: bool
+
+    @classmethod
+    def of(cls, coding: Coding) -> "Kind":
+        return cls(coding.kind, stored_group(coding), coding.has_zeros)
+
+    @property
+    def sections(self) -> list[Section]:
+        scales = Section(2 if self.name == "int4" else 1, self.group)
+        return [_CODES, scales, *[Section(1, self.group)] * self.has_zeros]
+
+    def starts(self, inputs: int) -> list[int]:
+        """Of each section, in the bytes of a strip with so many inputs, and then their end."""
+        return [*itertools.accumulate((section.size(inputs) for section in self.sections), initial=0)]
+
+    def size(self, outputs: int, inputs: int) -> int:
+        """In bytes."""
+        return outputs // STRIP * self.starts(inputs)[-1]
+
+
+def _strips_of_codes(codes: jax.Array, coding: Coding) -> jax.Array:
     by_pair = codes.reshape(-1, STRIP, coding.depth // WORD_INPUTS, PAIRS, 4).astype(CODES_DTYPE)
     words: Any = sum(
         (by_pair[:, :, :, pair] >> (4 * half + bit) & 1) << (16 * half + place)
@@ -51,13 +104,28 @@ def pack_codes(codes: jax.Array, coding: Coding) -> jax.Array:
         for bit, place in enumerate(places)
         for half in (0, 1)
     )
-    return words.swapaxes(1, 2).reshape(*codes.shape[:-1], -1)
+    return words.swapaxes(1, 2).reshape(len(words), -1)
 
 
-@partial(jax.jit, static_argnames="coding")
-def pack_groups(by_group: jax.Array, coding: Coding) -> jax.Array:
+def _strips_of_groups(by_group: jax.Array, coding: Coding) -> jax.Array:
     repeated = by_group[..., jnp.arange(0, coding.depth, stored_group(coding)) // coding.group]
-    return repeated.reshape(-1, STRIP, repeated.shape[-1]).swapaxes(1, 2).reshape(repeated.shape)
+    strips = repeated.reshape(-1, STRIP, repeated.shape[-1]).swapaxes(1, 2)
+    return strips.reshape(len(strips), -1).view(CODES_DTYPE)
+
+
+@jax.jit
+def pack(stored: FourBit, onto: jax.Array | None) -> jax.Array:
+    """The parts that `stored` lacks are those of `onto`, or else zeros."""
+    coding, parts = stored.coding, (stored.weight, stored.scales, stored.zeros)
+    outputs = next(part.shape[:-1] for part in parts if part is not None)
+    starts = Kind.of(coding).starts(coding.depth)
+    shape = math.prod(outputs) // STRIP, pl.cdiv(starts[-1], PANEL) * PANEL // CODES_DTYPE.itemsize
+    strips = jnp.zeros(shape, CODES_DTYPE) if onto is None else onto.reshape(shape)
+    for part, start in zip(parts, starts, strict=False):
+        if part is not None:
+            words = (_strips_of_groups if start else _strips_of_codes)(part, coding)
+            strips = lax.dynamic_update_slice_in_dim(strips, words, start // CODES_DTYPE.itemsize, axis=1)
+    return strips.reshape(*outputs, -1)
 
 
 def _fma(*operands: Word) -> Word:

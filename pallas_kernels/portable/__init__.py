@@ -21,7 +21,7 @@ from pallas_kernels.cpu.attention import attend as attend_on_cpu
 from pallas_kernels.cpu.attention import register_attention
 from pallas_kernels.cpu.matmul import register_matmuls
 from pallas_kernels.delta import DeltaHeads, DeltaState, Runs, pool_type
-from pallas_kernels.four_bit import Coding
+from pallas_kernels.four_bit import FourBit
 from pallas_kernels.kv_cache import FP8, rotate_and_store
 from pallas_kernels.norms import gain
 from pallas_kernels.page_tree import Attended, PageTree
@@ -80,11 +80,8 @@ class Portable:
     def pack_scales(self, scale: jax.Array) -> jax.Array:
         return scale
 
-    def pack_codes(self, codes: jax.Array, coding: Coding) -> jax.Array:
-        return codes
-
-    def pack_groups(self, by_group: jax.Array, coding: Coding) -> jax.Array:
-        return by_group
+    def pack_four_bit(self, weight: FourBit, onto: jax.Array | None = None) -> FourBit:
+        return weight
 
     def embed(self, weight: jax.Array, ids: jax.Array) -> jax.Array:
         return weight.at[ids].get(mode="clip")

@@ -53,7 +53,10 @@ def _product(x: Rows, projection: Weight, on_cpu: bool) -> jax.Array:
         if x.zero is not None and sums is not None:
             total -= x.zero.astype(jnp.int32)[:, None] * sums
     else:
-        total = matmul(x.values.astype(jnp.float32), weight.astype(jnp.float32), on_cpu)
+        # Or XLA would find the FP8 behind both operands, and use tensor cores whose sums keep fewer bits.
+        total = matmul(
+            lax.optimization_barrier(x.values.astype(jnp.float32)), weight.astype(jnp.float32), on_cpu
+        )
     return unfused(total.astype(jnp.float32) * x.scale[:, None] * scale)
 
 

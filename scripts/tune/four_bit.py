@@ -20,22 +20,21 @@ from pallas_kernels.hopper import Hopper
 from pallas_kernels.mosaic import Card, Mosaic
 from pallas_kernels.mosaic.four_bit_ops import FourBitOps
 from pallas_kernels.mosaic.four_bit_tiles import candidates, estimated_cycles
+from pallas_kernels.mosaic.nibbles import Kind
 from pallas_kernels.mosaic.problem import Problem
-from pallas_kernels.mosaic.strips import Kind
 from pallas_kernels.options import compiler_options
 from scripts.command import add_shape_flag, positive
 from scripts.tune.gpu_trace import trace
 from scripts.tune.tiles import REPEATS, UNCACHEABLE_BYTES, problems
 
 
-def _weights(backend: FourBitOps, problem: Problem, coding: Coding, has_zeros: bool) -> list[FourBit]:
+def _weights(backend: FourBitOps, problem: Problem, coding: Coding) -> list[FourBit]:
     def one(seed: int, width: int) -> FourBit:
         codes: Any = np.random.default_rng(seed).integers(0, 256, (width, coding.depth // 2), np.uint8)
         small = codes[:, : -(-coding.depth // coding.group)] & 15
         scales = (small / 256).astype(jnp.bfloat16) if coding.kind == "int4" else small + 110
-        zeros = backend.pack_groups(small, coding) if has_zeros else None
-        return FourBit(
-            backend.pack_codes(codes, coding), None, backend.pack_groups(scales, coding), zeros, coding
+        return backend.pack_four_bit(
+            FourBit(codes, None, scales, small if coding.has_zeros else None, coding)
         )
 
     return [*itertools.starmap(one, enumerate(problem.widths))]
@@ -59,7 +58,7 @@ def _ways(backend: FourBitOps, problem: Problem, kind: Kind, count: int) -> dict
 def time_ways(backend: FourBitOps, problem: Problem, weights: list[FourBit], count: int) -> dict[str, float]:
     """Median times in microseconds, from the start of a way's first kernel to the end of its last."""
     x = jnp.asarray(np.random.default_rng(0).standard_normal((problem.rows, problem.depth)), jnp.bfloat16)
-    live, ways = jnp.int32(problem.rows), _ways(backend, problem, Kind.of(weights), count)
+    live, ways = jnp.int32(problem.rows), _ways(backend, problem, Kind.of(weights[0].coding), count)
     options = {"gated": problem.gated, "out_dtype": x.dtype}
     lowered = [jax.jit(partial(way, **options)).lower(x, weights, live) for way in ways.values()]
     with ThreadPoolExecutor() as pool:
@@ -99,7 +98,7 @@ def main(parser: ArgumentParser) -> None:
     backend = Hopper(card.sms) if card.capability == (9, 0) and not args.mosaic else Mosaic(card)
     for problem in (problem for rows in args.rows for problem in problems(config, rows, "bfloat16")):
         if problem.out_itemsize == 2:  # the head stays in bfloat16
-            weights = _weights(backend, problem, Coding(args.kind, args.group, problem.depth), args.zeros)
+            weights = _weights(backend, problem, Coding(args.kind, args.group, problem.depth, args.zeros))
             times = time_ways(backend, problem, weights, args.candidates)
             print(
                 problem.name, *(f"{us:8.1f} us  {name}" for name, us in times.items()), sep="\n", flush=True

@@ -27,7 +27,7 @@ from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.tiles import TABLE, Problem, Tiles, candidates, default_tiles, estimated_us
 from pallas_kernels.mosaic.problem import BLOCK_FP8
 from pallas_kernels.options import compiler_options
-from pallas_kernels.quantize import BLOCK_INPUTS, Quantized
+from pallas_kernels.quantize import BLOCK_INPUTS, BLOCK_OUTPUTS, Quantized
 from scripts.command import add_shape_flag, positive
 from scripts.tune.gpu_trace import trace
 
@@ -77,7 +77,7 @@ def _operands(problem: Problem) -> tuple[Any, list[Projection]]:
         if problem.itemsize == 2:
             return (values / 4).astype(problem.dtype), None
         if problem.in_blocks:
-            scale = jnp.full((problem.depth // BLOCK_INPUTS, rows), 1e-3)
+            scale = jnp.full((problem.depth // BLOCK_INPUTS, rows // BLOCK_OUTPUTS if seed else rows), 1e-3)
             return (values * 60).astype(jnp.float8_e4m3fn), scale if seed else scale.T
         return (values * 60).astype(problem.dtype), jnp.full(max(rows, 64), 1e-3)
 

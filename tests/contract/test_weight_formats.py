@@ -155,7 +155,7 @@ def test_int4_on_loading_or_updating_equals_converting(tmp_path, shape):
         llm.update_weights(floats)
     assert identity(llm) == expected
     held = llm._instance.runner.weights.arrays
-    assert 3.5 * (held[name].nbytes + held[f"{name}_scale"].nbytes) < floats[name].nbytes
+    assert 3.5 * sum(held[own].nbytes for own in held if own.startswith(name)) < floats[name].nbytes
 
     # A trainer's fake-quantised modules have both, and their scales do not suit our codes.
     floats[name][3, 5] = 0
@@ -212,4 +212,4 @@ def test_a_quantised_mtp_head_changes_no_bit(tmp_path, settings):
     convert(packed, tmp_path / "converted")
     llm = assert_drafts_change_no_bit(tmp_path / "converted", method="mtp")
     held = llm._instance.runner.drafter.weights.arrays
-    assert "layers.0.self_attn.k_proj.weight_scale" in held
+    assert held["layers.0.self_attn.k_proj.weight"].dtype not in ("bfloat16", "float32")

@@ -23,7 +23,6 @@ from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime.footprint import slot_bytes, token_bytes, weight_bytes
 from jaxinfer.runtime.kernel_shapes import check_kernel_shapes
 from jaxinfer.runtime.layout import plan_layout
-from pallas_kernels.delta import pool_type
 from pallas_kernels.hopper import Hopper
 from tests.support.tiny import QWEN_3_5, QWEN_3_5_MOE, SHAPE, save_model
 from tests.support.tiny_w8a8 import settings_for
@@ -150,10 +149,11 @@ def test_the_default_sizes_fit_the_card(name, card, quantization, seats, length)
     config = ModelConfig.from_hf(shape(name))
     config = config.quantized(quantization) if quantization else config
     layout, memory = layout_on(card, config)
-    limits, pool = layout.limits, pool_type(1, delta_heads(config), BFLOAT16)
+    limits, pool = layout.limits, Hopper(132).delta_state_type(1, delta_heads(config), BFLOAT16)
     assert slot_bytes(config, BFLOAT16) == config.num_layers * 3 // 4 * sum(
-        x.size * x.dtype.itemsize for x in pool
+        x.size * x.dtype.itemsize for x in pool[:2]
     )
+    assert 8 * pool.waiting.size <= pool.matrices.size
     held = (limits.seats + limits.snapshots) * slot_bytes(config, BFLOAT16) + limits.pages * 64 * token_bytes(
         config, BFLOAT16
     )
@@ -162,5 +162,5 @@ def test_the_default_sizes_fit_the_card(name, card, quantization, seats, length)
 
 
 def test_too_many_seats_are_refused_with_their_cure():
-    with pytest.raises(ValueError, match=r"max_num_seqs=256 does not fit.*0\.0515 GB.*lower max_num_seqs"):
+    with pytest.raises(ValueError, match=r"max_num_seqs=256 does not fit.*0\.058 GB.*lower max_num_seqs"):
         layout_on(RTX_4090, ModelConfig.from_hf(shape("qwen3.5-9b")), max_num_seqs=256)

@@ -54,10 +54,13 @@ def test_mxfp4_rounds_as_ml_dtypes_does():
     assert spread(codes).tobytes() == expected.tobytes()
 
 
-def test_each_block_fills_the_range_of_fp8_though_the_last_is_cut_short():
+@pytest.mark.parametrize("rows", [1, 32])
+def test_each_block_fills_the_range_of_fp8_though_the_last_is_cut_short(rows):
     weight = weights(np.float32)[:, 1:, :320]
-    values, scales = (np.asarray(x).astype(np.float32) for x in jax.jit(quantize_blocks)(weight))
+    quantize = jax.jit(quantize_blocks, static_argnums=1)
+    values, scales = (np.asarray(x).astype(np.float32) for x in quantize(weight, rows))
+    assert (scales == scales[:, np.arange(95) // rows * rows]).all()
     for block, start in enumerate(range(0, 320, 128)):
         own, original = values[..., start : start + 128], weight[..., start : start + 128]
-        assert (abs(own).max(-1) == 448).all()
+        assert (np.maximum.reduceat(abs(own).max(-1), range(0, 95, rows), axis=1) == 448).all()
         assert (abs(own - original / scales[..., block, None]) <= abs(own) / 16 + 2**-10).all()

@@ -14,7 +14,7 @@ from pallas_kernels.mosaic import Card, Mosaic
 from pallas_kernels.mosaic.problem import BLOCK_FP8
 from pallas_kernels.options import compiler_options
 from pallas_kernels.portable import Portable
-from pallas_kernels.quantize import BLOCK_INPUTS, Quantizer
+from pallas_kernels.quantize import BLOCK_INPUTS, BLOCK_OUTPUTS, Quantizer
 from pallas_kernels.spans import Spans
 
 GPU_BACKENDS = [
@@ -50,8 +50,9 @@ def projection(seed, width, depth, dtype, bias=False, zero_point=False):
     """Not packed. An 8-bit weight spans its type's range, and its scales bring the outputs near 1."""
     if dtype == BLOCK_FP8:
         plain = projection(seed, width, depth, jnp.float8_e4m3fn, bias)
-        factors = np.random.default_rng(seed + 2).uniform(0.2, 2, (width, -(-depth // BLOCK_INPUTS)))
-        return plain._replace(scale=plain.scale[:, None] * factors.astype(np.float32))
+        blocks = -(-width // BLOCK_OUTPUTS), -(-depth // BLOCK_INPUTS)
+        scale = np.random.default_rng(seed + 2).uniform(0.2, 3, blocks).astype(np.float32) / (40 * depth**0.5)
+        return plain._replace(scale=scale.repeat(BLOCK_OUTPUTS, axis=0)[:width])
     biases = normal(seed + 1, width) if bias else None
     if jnp.dtype(dtype).itemsize > 1:
         return Projection(normal(seed, width, depth, scale=depth**-0.5, dtype=dtype), biases)

@@ -92,7 +92,7 @@ def check_adapters(backend, op, dtype, rows, others, run=jit):
     x, weights, layers, slots = inputs(op, dtype, rows)
     ready, step = [packed(backend, weight) for weight in weights], run(partial(apply, backend, op, dtype))
     whole = np.asarray(step(x, ready, layers, slots, jnp.int32(rows)))
-    expected = jax.jit(partial(exact, op, dtype))(x, weights, layers, slots)
+    expected = jit(partial(exact, op, dtype))(x, weights, layers, slots)
     assert relative_error(whole, expected) < (5e-3 if dtype == "bfloat16" else 1e-2)
 
     plain = np.asarray(step(x, ready, None, slots, jnp.int32(rows)))

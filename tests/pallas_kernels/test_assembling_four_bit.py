@@ -33,9 +33,7 @@ def mlp_case(backend, rows, zeros, adapts):
         return backend.add_linear(x, backend.swiglu(x, wide, wide, live, x.dtype, deltas=deltas), down, live)
 
     shapes = (4096, 14336), (14336, 4096)
-    weights = (
-        packed_type(backend, Coding("int4", 128, depth), width, zeros=zeros) for depth, width in shapes
-    )
+    weights = (packed_type(backend, Coding("int4", 128, depth, zeros), width) for depth, width in shapes)
     adapters = Adapters(shaped(4, 16, 4096), shaped(4, 14336, 16), shaped(4, dtype="float32"))
     return mlp, shaped(rows, 4096), *weights, adapters if adapts else None, ints(rows), ints()
 
@@ -47,7 +45,7 @@ def experts_case(backend, rows, kind):
         "int4": (Routing(128, 8), 2048, 768, 128),
     }[kind]
     weights = [
-        packed_type(backend, Coding(kind, group, depth), routing.experts, outputs, zeros=kind == "int4")
+        packed_type(backend, Coding(kind, group, depth, kind == "int4"), routing.experts, outputs)
         for depth, outputs in [(hidden, width), (hidden, width), (width, hidden)]
     ]
     logits = shaped(rows, routing.experts, dtype="float32")

@@ -90,6 +90,27 @@ def test_a_chain_leaves_its_state_at_the_end_of_each_run(pool):
     assert before == [pool.slot(slot) for slot in range(6)] and before[3] == before[4] == before[5]
 
 
+def test_tokens_that_wait_reach_every_later_run_and_no_copy_of_another_state(pool):
+    """On a GPU, a lone token mostly does not write the matrices."""
+    x = sequence(pool, 0, 24)
+    (whole,) = pool.run(192, [(x, NO_SLOT, 5)])
+    pool.run(192, [(x[:16], NO_SLOT, 4)])
+    pieces = pool.run(192, [(x[:5], NO_SLOT, 0)])
+    for at in range(5, 19):
+        drafted = pool.run(8, [(x[at : at + 1], 0, 0), (x[at + 1 : at + 3], CARRIED, NO_SLOT)])
+        pieces.append(drafted[0])
+        (ahead,) = pool.run(192, [(x[at + 1 :], 0, NO_SLOT)])
+        assert same_bits(drafted[1], whole[at + 1 : at + 3]) and same_bits(ahead, whole[at + 1 :])
+        assert (pool.slot(0) == pool.slot(4)) == (at == 15)
+    assert same_bits(np.concatenate(pieces), whole[:19])
+
+    # As a snapshot is restored, while three tokens wait.
+    matrices, recent = (np.array(part)[[4, *range(1, RUNS)]] for part in pool.state[:2])
+    pool.state, pool.lengths[0] = pool.state._replace(matrices=matrices, recent=recent), 16
+    again = [pool.run(8, [(x[start:end], 0, 0)])[0] for start, end in pairwise([16, 17, 19, 20, 21, 24])]
+    assert same_bits(np.concatenate(again), whole[16:]) and pool.slot(0) == pool.slot(5)
+
+
 @pytest.mark.parametrize("rows", [8, 192])
 def test_a_step_may_use_all_its_runs(pool, rows):
     """With 192 rows they are more than a GPU has queues."""

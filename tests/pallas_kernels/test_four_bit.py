@@ -17,12 +17,12 @@ from pallas_kernels.hopper.expansion import expand_weight
 from pallas_kernels.mosaic import HAS_MMA, Mosaic
 from pallas_kernels.mosaic.expert_work import Grouped
 from pallas_kernels.mosaic.four_bit_tiles import FourBitTiles, expert_tiles_for, tiles_for
+from pallas_kernels.mosaic.nibbles import Kind
 from pallas_kernels.mosaic.problem import Problem
-from pallas_kernels.mosaic.strips import Kind
 from pallas_kernels.routing import Routing
 from pallas_kernels.self_check import Needs, faults
 from tests.pallas_kernels.cards import CARDS
-from tests.pallas_kernels.four_bit_harness import four_bit, in_bfloat16, packed, packed_type
+from tests.pallas_kernels.four_bit_harness import four_bit, in_bfloat16, packed_type
 from tests.pallas_kernels.harness import backend_named, jit, normal, relative_error, same_bits, shaped
 
 MARKS = {
@@ -36,11 +36,11 @@ MARKS = {
     ],
 }
 CODINGS = {
-    "groups of 128": (Coding("int4", 128, 512), False),
-    "a group cut short": (Coding("int4", 128, 576), True),
-    "groups of 32": (Coding("int4", 32, 320), True),
-    "one group": (Coding("int4", 384, 384), False),
-    "mxfp4": (Coding("mxfp4", 32, 192), False),
+    "groups of 128": Coding("int4", 128, 512),
+    "a group cut short": Coding("int4", 128, 576, has_zeros=True),
+    "groups of 32": Coding("int4", 32, 320, has_zeros=True),
+    "one group": Coding("int4", 384, 384),
+    "mxfp4": Coding("mxfp4", 32, 192),
 }
 
 
@@ -70,7 +70,7 @@ class Bench:
         return function(*jax.tree.map(jnp.asarray, args))
 
     def packed(self, weights):
-        return [packed(self.backend, weight) for weight in weights]
+        return [self.backend.pack_four_bit(weight) for weight in weights]
 
     def both_ways(self, op, x, weights):
         """`op(backend, x, weights)` in 4 bits, whose bits must be those of bfloat16."""
@@ -125,17 +125,17 @@ def test_groups_that_split_a_word_are_refused():
 
 def test_shards_and_experts_pack_apart():
     """So they can be joined or replaced after packing."""
-    weight, backend = four_bit(0, Coding("int4", 128, 320), 3, 32, zeros=True), Hopper(132)
+    weight, backend = four_bit(0, Coding("int4", 128, 320, has_zeros=True), 3, 32), Hopper(132)
     part = partial(jax.tree.map, lambda x: x[1, 16:])
-    apart, together = packed(backend, part(weight)), part(packed(backend, weight))
-    assert jax.tree.leaves(jax.tree.map(same_bits, apart, together)) == [True] * 3
+    apart, together = backend.pack_four_bit(part(weight)), part(backend.pack_four_bit(weight))
+    assert same_bits(apart.weight, together.weight)
 
 
 @cases(["int4", "int4 with zeros", "mxfp4"], emulated=["int4 with zeros"], gpus=["hopper"])
 def test_every_code_expands_as_specified(bench, case):
     """In every place of a word, with every zero point, and with every mantissa or exponent of a scale."""
     kind, *zeros = case.split()
-    coding, rows = Coding(kind, 32, 32 * 17), np.arange(256)[:, None]
+    coding, rows = Coding(kind, 32, 32 * 17, bool(zeros)), np.arange(256)[:, None]
     codes = (rows + np.arange(coding.depth) * (1 + rows // 16)).astype(np.uint8) & 15
     scales = rows + np.zeros(17, int)
     if kind == "int4":
@@ -150,8 +150,8 @@ def test_every_code_expands_as_specified(bench, case):
 
 @cases(CODINGS, emulated=["groups of 128"])
 def test_linear_agrees_with_the_reference_and_with_bfloat16(bench, case):
-    coding, zeros = CODINGS[case]
-    weights = [four_bit(i, coding, width, zeros=zeros, bias=True) for i, width in enumerate((48, 32))]
+    coding = CODINGS[case]
+    weights = [four_bit(i, coding, width, bias=True) for i, width in enumerate((48, 32))]
     x = normal(0, 8, coding.depth)
     result = bench.both_ways(partial(linear, multiplier=0.3), x, weights)
     assert relative_error(result, reference.linear(x, weights, jnp.float32, 0.3)) < 1e-4
@@ -159,8 +159,8 @@ def test_linear_agrees_with_the_reference_and_with_bfloat16(bench, case):
 
 @cases([64], emulated=[])
 def test_swiglu_and_sums_agree_with_the_reference_and_with_bfloat16(bench, case):
-    coding = Coding("int4", case, 256)
-    x, weights = normal(0, 16, 256), [four_bit(i, coding, 48, zeros=True, bias=True) for i in (1, 3)]
+    coding = Coding("int4", case, 256, has_zeros=True)
+    x, weights = normal(0, 16, 256), [four_bit(i, coding, 48, bias=True) for i in (1, 3)]
     onto = normal(5, 16, 48)
 
     def add_linear(backend, x, weights):
@@ -174,12 +174,12 @@ def test_swiglu_and_sums_agree_with_the_reference_and_with_bfloat16(bench, case)
 
 @cases(["a group cut short", "one group", "mxfp4"], emulated=["a group cut short"])
 def test_tiles_and_other_rows_keep_the_bits(bench, case):
-    coding, zeros = CODINGS[case]
-    x, weights = normal(0, 64, coding.depth), bench.packed([four_bit(1, coding, 96, zeros=zeros)])
+    coding = CODINGS[case]
+    x, weights = normal(0, 64, coding.depth), bench.packed([four_bit(1, coding, 96)])
     x[8:] = np.nan
 
     def first_rows(rows, *tiling):
-        options = {"gated": False, "out_dtype": jnp.float32, "tiles": FourBitTiles(*tiling, Kind.of(weights))}
+        options = {"gated": False, "out_dtype": jnp.float32, "tiles": FourBitTiles(*tiling, Kind.of(coding))}
         multiply = partial(bench.backend.multiply_four_bit, **options)
         return bench.run(multiply, x[:rows], weights, np.int32(8))[:8]
 
@@ -192,10 +192,10 @@ def test_tiles_and_other_rows_keep_the_bits(bench, case):
 
 @cases(["mxfp4", "a group cut short"], emulated=["mxfp4"])
 def test_experts_agree_with_the_reference_and_with_bfloat16(bench, case):
-    (coding, zeros), routing = CODINGS[case], Routing(3, 2)
+    coding, routing = CODINGS[case], Routing(3, 2)
     x, weights = (
         normal(0, 8, coding.depth),
-        [four_bit(i, coding, 3, 48, zeros=zeros, bias=True) for i in (1, 3)],
+        [four_bit(i, coding, 3, 48, bias=True) for i in (1, 3)],
     )
     for_each_pair, ids = normal(1, 16, coding.depth), reference.route(x.astype(np.float32), routing)[0]
 
@@ -214,7 +214,10 @@ def test_experts_agree_with_the_reference_and_with_bfloat16(bench, case):
 @cases(["int4"], emulated=[])
 def test_an_experts_pairs_keep_their_bits_in_any_tile(bench, case):
     """The first expert gets more pairs than a tile takes."""
-    x, weights = normal(0, 128, 128), bench.packed([four_bit(1, Coding(case, 128, 128), 3, 32, zeros=True)])
+    x, weights = (
+        normal(0, 128, 128),
+        bench.packed([four_bit(1, Coding(case, 128, 128, has_zeros=True), 3, 32)]),
+    )
     x[:100, 0] = 5
 
     def through_experts(x, weight):
@@ -246,22 +249,22 @@ def test_adapters_change_only_their_own_rows(bench):
     without = bench.run(partial(linear, bench.backend), x, bench.packed(weights))
     assert [*map(same_bits, result, without)] == list(slots == NO_ADAPTER)
     if bench.read_early is not None:  # the matmul with adapters, which comes after their first half
-        assert [array.shape for array in bench.read_early[1]] == [(32, 16), (32, 1)]
+        assert [array.shape for array in bench.read_early[1]] == [(32, 20)]
 
 
 @on_gpus
 @pytest.mark.parametrize(
-    ("coding", "zeros", "widths"),
+    ("coding", "widths"),
     [
-        (Coding("int4", 128, 4096), False, (4096, 1024, 1024)),
-        (Coding("int4", 128, 4096), True, (1792, 1792)),
-        (Coding("int4", 128, 2880), True, (720,)),
-        (Coding("mxfp4", 32, 2880), False, (2880, 2880)),
+        (Coding("int4", 128, 4096), (4096, 1024, 1024)),
+        (Coding("int4", 128, 4096, has_zeros=True), (1792, 1792)),
+        (Coding("int4", 128, 2880, has_zeros=True), (720,)),
+        (Coding("mxfp4", 32, 2880), (2880, 2880)),
     ],
     ids=str,
 )
-def test_buckets_keep_the_bits_at_real_widths(bench, coding, zeros, widths):
-    weights = [four_bit(i, coding, width, zeros=zeros, bias=True) for i, width in enumerate(widths)]
+def test_buckets_keep_the_bits_at_real_widths(bench, coding, widths):
+    weights = [four_bit(i, coding, width, bias=True) for i, width in enumerate(widths)]
     x, op = normal(0, EXPANDS_FROM, coding.depth), swiglu if len(widths) == 2 else linear
     tallest, weights = bench.both_ways(op, x, weights), bench.packed(weights)
     for rows in (8, 16, 192, 512):
@@ -288,7 +291,7 @@ def test_the_first_check_passes(bench):
 @pytest.mark.skipif(not HAS_MMA, reason="needs JAX 0.11.2")
 def test_a_tall_step_on_hopper_lowers_to_an_expansion_that_waits_for_the_input():
     backend, x = Hopper(132), shaped(EXPANDS_FROM, 576)
-    weight = packed_type(backend, Coding("int4", 128, 576), 192, zeros=True)
+    weight = packed_type(backend, Coding("int4", 128, 576, has_zeros=True), 192)
     text = jax.jit(partial(linear, backend)).trace(x, [weight]).lower(lowering_platforms=("cuda",)).as_text()
     expansion, _ = (line.split("{")[0] for line in text.splitlines() if "@mosaic_gpu" in line)
     assert "%arg0" in expansion

@@ -87,6 +87,9 @@ def test_a_rope_or_a_group_that_the_kernels_cannot_take_is_refused():
         chosen("9.0", config=replace(LLAMA_8B, rope=replace(LLAMA_8B.rope, share=0.625)))
     with pytest.raises(ValueError, match="at most 16 query heads"):
         chosen("9.0", config=replace(LLAMA_8B, head_dim=512, num_kv_heads=1))
+    rows_apart = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 128]}}
+    with pytest.raises(ValueError, match="multiple of 32 outputs, not 1"):
+        chosen("9.0", config=open_checkpoint(SHAPES / "qwen3-8b", hf_overrides=rows_apart).config)
 
 
 @pytest.mark.parametrize(

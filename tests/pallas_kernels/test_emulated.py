@@ -1,4 +1,4 @@
-"""The checks of adapters and of block FP8, on the mosaic kernels' own PTX, which `ptx_machine.py` runs."""
+"""Adapters, block FP8 and the delta net, on the mosaic kernels' own PTX, which `ptx_machine.py` runs."""
 
 import os
 import subprocess
@@ -12,6 +12,7 @@ from pallas_kernels.mosaic import Mosaic
 from pallas_kernels.mosaic.problem import BLOCK_FP8
 from tests.pallas_kernels import test_assembling
 from tests.pallas_kernels.cards import CARDS
+from tests.pallas_kernels.delta_harness import check_waiting
 from tests.pallas_kernels.emulation import emulating
 from tests.pallas_kernels.test_adapters import check_adapters
 from tests.pallas_kernels.test_block_fp8 import check_dense, check_experts, check_quantising
@@ -25,6 +26,7 @@ CHECKS = {
     "quantising": partial(check_quantising, width=1216),
     "blocks": partial(check_dense, gated=True, rows=64, others=[(8, 5)]),
     "experts": partial(check_experts, rows=16, others=[]),
+    "delta": check_waiting,
 }
 
 
@@ -38,7 +40,7 @@ CHECKS = {
 )
 def test_emulated_kernels_pass(card, check):
     """In a new process, since Mosaic keeps to the first card for which it compiles."""
-    command = [sys.executable, "-m", "tests.pallas_kernels.test_emulated_matmuls", card, check]
+    command = [sys.executable, "-m", "tests.pallas_kernels.test_emulated", card, check]
     subprocess.run(
         command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, cwd=Path(__file__).parents[2], check=True
     )
