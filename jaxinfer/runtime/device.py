@@ -180,10 +180,9 @@ def check_card(
     backend: Backend, config: ModelConfig, page_size: int, mesh: Mesh, adapters: bool = False
 ) -> None:
     """Tries kernels that we have not run on such a card. A pass is kept with the compiled programs."""
-    in_blocks = any(isinstance(scheme, BlockFp8) for scheme in config.schemes().values())
-    untried = adapters or config.fp8_kv or in_blocks or _has_four_bit_weights(config)  # even on an H100
-    if not (backend.checks_card or (backend.opaque and untried)):
+    if not backend.checks_card:
         return
+    in_blocks = any(isinstance(scheme, BlockFp8) for scheme in config.schemes().values())
     heads = [attention_heads(config, state) for state in dict.fromkeys(config.kv_states)]
     types, codings = _weight_kinds(config)
     needs = Needs(

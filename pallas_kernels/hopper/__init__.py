@@ -34,7 +34,7 @@ from pallas_kernels.quantize import Rows
 WGMMA_HEAD_SIZES = 64, 128
 WGMMA_PREFILL_SIZES = *WGMMA_HEAD_SIZES, 256
 EARLY_START_US = 10  # if its MLP's last matmul takes this long, a layer outlasts the launches of its kernels
-EXPANDS_FROM = 1024  # rows, where wgmma should gain more than it costs to expand a 4-bit weight first
+EXPANDS_FROM = 512  # rows, where wgmma gains more than it costs to expand a 4-bit weight first
 
 
 @dataclass(frozen=True)

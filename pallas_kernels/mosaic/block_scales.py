@@ -117,7 +117,7 @@ class ScaleStages:
             rows, columns = Place.at(memory, line, row), Place.at(memory, line, column)
             by_row = [rows.further(columns=further).read(1)[0] for further in fragments.further_rows(height)]
             for i in range(len(total[0])):
-                # Reading and multiplying for every column would make a prefill a fifth slower.
+                # Reading and multiplying for every column would make a prefill a sixth slower.
                 if (at := i * fragments.column_stride) % self.alike == 0:
                     (by_column,) = columns.further(columns=at // MMA_COLUMNS).read(1)
                     factors = [scale * by_column for scale in by_row]

@@ -28,4 +28,7 @@ class Card:
 
     def blocks_that_fit(self, shared_memory: int) -> int:
         """On one SM, if each takes this many bytes."""
+        # Buffers take whole KiBs, and every kernel has a byte of its own besides.
+        if shared_memory > self.shared_memory - 1024:
+            return 0
         return (self.shared_memory + _RESERVED) // (shared_memory + _RESERVED)

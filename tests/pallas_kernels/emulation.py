@@ -90,7 +90,7 @@ def emulating(card):
 
     with (
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),
-        core.artificial_shared_memory_limit(card.shared_memory),
+        core.artificial_shared_memory_limit(card.shared_memory - 1),  # a kernel has a byte of its own
         mock.patch.object(pl, "kernel", lambda body, **options: partial(launch, body, options)),
     ):
         yield read_early

@@ -164,7 +164,7 @@ def compile_for(name, kernels):
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
     with (
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),
-        core.artificial_shared_memory_limit(card.shared_memory),
+        core.artificial_shared_memory_limit(card.shared_memory - 1),  # a kernel has a byte of its own
     ):
         for function, *args in cases_of(Hopper(card.sms) if name == "hopper" else Mosaic(card), kernels):
             args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)

@@ -137,3 +137,10 @@ def test_the_scales_fit_into_shared_memory_beside_a_long_enough_ring(rows):
     card, tiles = CARDS["L4"], hopper_tiles.tiles_for(problem, 132)
     assert mosaic_tiles.shared_bytes(problem, mosaic_tiles.tiles_for(problem, card)) <= card.shared_memory
     assert tiles.stages >= 4 and (rows < 8192 or (tiles.m, tiles.n) == (128, 256))
+
+
+def test_no_tiling_takes_the_last_kib_of_shared_memory():
+    """An H100 refused to launch the one that came within 736 bytes of its limit."""
+    card, problem = CARDS["H100"], Problem(128, (1088,), 256, dtype=BLOCK_FP8)
+    sizes = [mosaic_tiles.shared_bytes(problem, tiles) for tiles in mosaic_tiles.candidates(problem, card)]
+    assert card.shared_memory - 2**15 < max(sizes) <= card.shared_memory - 1024

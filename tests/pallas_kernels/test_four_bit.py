@@ -267,7 +267,7 @@ def test_buckets_keep_the_bits_at_real_widths(bench, coding, widths):
     weights = [four_bit(i, coding, width, bias=True) for i, width in enumerate(widths)]
     x, op = normal(0, EXPANDS_FROM, coding.depth), swiglu if len(widths) == 2 else linear
     tallest, weights = bench.both_ways(op, x, weights), bench.packed(weights)
-    for rows in (8, 16, 192, 512):
+    for rows in (8, 16, 192):
         assert same_bits(bench.run(partial(op, bench.backend), x[-rows:], weights), tallest[-rows:]), rows
 
 

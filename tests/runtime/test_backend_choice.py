@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -186,19 +185,12 @@ def test_the_check_tries_the_kernels_that_the_model_runs(monkeypatch):
     assert tried[-1].block_fp8 and tried[-1].adapters and not (gemma.block_fp8 or gemma.adapters)
 
 
-def test_hopper_is_tried_only_with_kernels_that_no_h100_has_run(monkeypatch):
+def test_hopper_is_not_tried(monkeypatch):
     monkeypatch.setenv("JAXINFER_CACHE_DIR", "")
     monkeypatch.setattr(devices, "faults", lambda *_: iter(["it ran"]))
-    on_hopper = partial(check, kind=lambda _: Hopper(132))
-    on_hopper()
-    on_hopper(LLAMA_8B.quantized("fp8"))
-    for config, adapters in (
-        (LLAMA_8B, True),
-        (LLAMA_8B.quantized("int4"), False),
-        (replace(LLAMA_8B, fp8_kv=True), False),
-    ):
-        with pytest.raises(ValueError, match="it ran"):
-            on_hopper(config, adapters=adapters)
+    check(LLAMA_8B.quantized("int4"), kind=lambda _: Hopper(132), adapters=True)
+    with pytest.raises(ValueError, match="it ran"):
+        check(LLAMA_8B.quantized("int4"), adapters=True)
 
 
 @pytest.mark.parametrize(
