@@ -44,7 +44,8 @@ def _buckets(trial: Trial) -> str:
 
 def _alone(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     trial = subject.run(traffic, seats=1)
-    occurred = trial.stats.steps_by_bucket.keys() != base.stats.steps_by_bucket.keys()
+    # Requests that wait for an adapter's slot may have used the same buckets, though in fewer steps.
+    occurred = trial.stats.steps > base.stats.steps
     return Row("each request alone", occurred, _buckets(trial), base.difference(trial))
 
 
