@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from queue import Empty, SimpleQueue
 
@@ -19,6 +19,7 @@ _TICK_SECONDS = 0.25
 _LOG_SECONDS = 10  # between two lines about one wait
 
 _waits: list[Callable[[], str]] = []  # one may lie inside another, so the newest that has a text speaks
+_screen = threading.Lock()  # held while a wait has a line, because tqdm would put a second one a row down
 
 
 class _Line(tqdm):
@@ -51,21 +52,23 @@ def waiting(what: str | Callable[[], str]) -> Iterator[None]:
 
 def _speak(describe: Callable[[], str], stop: SimpleQueue, stopped: SimpleQueue) -> None:
     began, logged, line, pause = time.monotonic(), -_LOG_SECONDS, None, _SILENT_SECONDS
-    with suppress(OSError, ValueError):  # standard error may be closed
+    with suppress(OSError, ValueError), ExitStack() as shown:  # standard error may be closed
         while not _has_word(stop, pause):
             pause, seconds = _TICK_SECONDS, int(time.monotonic() - began)
             newer = takewhile(lambda other: other is not describe, _waits[::-1])
             text = "" if any(other() for other in newer) else describe()
             if not text:
-                line = None if line is None else line.close()
+                shown.close()
+                line = None
             elif sys.stderr and sys.stderr.isatty():
-                line = _Line(bar_format="{desc}", leave=False) if line is None else line
-                line.set_description_str(f"{text} [{seconds} s]")
+                if line is None and _screen.acquire(blocking=False):
+                    shown.callback(_screen.release)
+                    line = shown.enter_context(_Line(bar_format="{desc}", leave=False))
+                if line is not None:
+                    line.set_description_str(f"{text} [{seconds} s]")
             elif seconds >= logged + _LOG_SECONDS:
                 logger.info(f"{text}...")
                 logged = seconds
-        if line is not None:
-            line.close()
     stopped.put(None)
 
 

@@ -45,6 +45,25 @@ def test_a_terminal_shows_the_innermost_wait_and_is_left_clean(monkeypatch):
     assert not screen.getvalue().rstrip("\r").rpartition("\r")[2].strip()
 
 
+def test_a_wait_speaks_only_once_the_line_before_it_is_gone(monkeypatch):
+    monkeypatch.setattr(tqdm, "_instances", WeakSet())
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    asked, close = [], progress._Line.close
+
+    def close_late(line):
+        if not line.disable and "Downloading" in line.desc:
+            before = len(asked)
+            until(lambda: len(asked) > before + 2)  # the outer wait has had its chance
+        close(line)
+
+    monkeypatch.setattr(progress._Line, "close", close_late)
+    with waiting(lambda: asked.append(1) or "Opening"):
+        with waiting("Downloading"):
+            until(lambda: "Downloading [" in screen.getvalue())
+        until(lambda: "Opening [" in screen.getvalue().rpartition("Downloading")[2])
+    assert "\n" not in screen.getvalue()
+
+
 def test_elsewhere_a_wait_is_one_log_line(caplog, capsys, monkeypatch):
     monkeypatch.setattr(progress, "_LOG_SECONDS", 10**6)
     asked = []
