@@ -1,7 +1,6 @@
 """The offline API, with vLLM's names and meanings."""
 
 import os
-import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, overload
@@ -18,6 +17,7 @@ from jaxinfer.instance.calls import (
     params_for_each,
     requests_for_each,
     scoring_jobs,
+    warn_of_repeated_seeds,
 )
 from jaxinfer.instance.instance import Instance
 from jaxinfer.instance.jobs import Job
@@ -250,7 +250,9 @@ class LLM:
     def _generate(
         self, jobs: Sequence[Job], named: Sequence[LoRARequest | None], use_tqdm: bool | Callable[..., Any]
     ) -> list[RequestOutput]:
-        _warn_of_repeated_seeds(jobs)
+        firsts = (job.samples[0] for job in jobs)
+        asked = ((x.token_ids.tobytes(), x.asked.params, x.asked.namespace.adapter) for x in firsts)
+        warn_of_repeated_seeds(asked, stacklevel=3)
         outputs = self._run(jobs, use_tqdm)
         for output, request in zip(outputs, named, strict=True):
             output.lora_request = request
@@ -276,18 +278,3 @@ class LLM:
 def instance_of(llm: LLM) -> Instance:
     """For the commands that are built on an `LLM`. It is not public."""
     return llm._instance
-
-
-def _warn_of_repeated_seeds(jobs: Sequence[Job]) -> None:
-    firsts = [job.samples[0] for job in jobs]
-    seeded = [
-        (first.asked.params.seed, first.token_ids.tobytes(), first.asked.namespace.adapter)
-        for first in firsts
-        if first.asked.params.seed is not None and first.asked.params.temperature
-    ]
-    if len(set(seeded)) < len(seeded):
-        warnings.warn(
-            "This call repeats a sampled prompt with the same seed, which makes its samples identical. "
-            "For different ones, use n, different seeds, or no seed.",
-            stacklevel=4,
-        )

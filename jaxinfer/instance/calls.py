@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxinfer.inputs import PromptType, parse_prompts
@@ -42,6 +43,23 @@ def requests_for_each(given: LoRARequests, count: int) -> Sequence[LoRARequest |
     if len(given) != count:
         raise ValueError(f"Got {count} prompts and {len(given)} lora_request. Give one, or one for each.")
     return given
+
+
+def warn_of_repeated_seeds(
+    requests: Iterable[tuple[str | bytes, SamplingParams, Hashable]], stacklevel: int
+) -> None:
+    """Each request is a prompt, its params, and what tells its adapter from the others."""
+    seeded = [
+        (prompt, params.seed, adapter)
+        for prompt, params, adapter in requests
+        if params.seed is not None and params.temperature
+    ]
+    if len(set(seeded)) < len(seeded):
+        warnings.warn(
+            "This call repeats a sampled prompt with the same seed, which makes its samples identical. "
+            "For different ones, use n, different seeds, or no seed.",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def for_each(make: Callable[..., Job], *columns: Sequence[Any]) -> list[Job]:

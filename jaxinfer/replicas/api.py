@@ -10,7 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxinfer.instance.adapter_files import read_contents
-from jaxinfer.instance.calls import LoRARequests, Params, Prompts, check_params, requests_for_each
+from jaxinfer.instance.calls import (
+    LoRARequests,
+    Params,
+    Prompts,
+    check_params,
+    requests_for_each,
+    warn_of_repeated_seeds,
+)
 from jaxinfer.instance.jobs import derive_seed
 from jaxinfer.instance.salts import parse_salted_prompts
 from jaxinfer.options.engine import EngineOptions
@@ -52,9 +59,10 @@ class Replicas:
         """One output for each prompt, in order. If any prompt is refused, the rest are aborted."""
         parsed, salts = parse_salted_prompts(prompts)
         params: Sequence[Any] = [None] * len(parsed)
+        named = requests_for_each(lora_request, len(parsed))
         if sampling_params is not None:
             params = [given.checked() for given in check_params(sampling_params, len(parsed))]
-        named = requests_for_each(lora_request, len(parsed))
+            warn_of_repeated_seeds(zip(map(repr, parsed), params, named, strict=True), stacklevel=2)
         labels = {x: (number, x.name) for number, x in enumerate(dict.fromkeys(named)) if x}
         contents = {label: read_contents(x, self._options.download_dir) for x, label in labels.items()}
         adapters = SharedAdapters.of(contents).shared(self._pool.share)

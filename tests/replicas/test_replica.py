@@ -87,6 +87,16 @@ def test_an_update_that_fails_half_way_is_undone(engine, tiny_model, monkeypatch
         assert bits(replicas.generate("a", params(seed=0))) == bits(before)
 
 
+@pytest.mark.filterwarnings("error:This call repeats")
+def test_a_repeated_seed_gets_an_llms_warning(engine, tiny_model):
+    sampled = params(temperature=1.0, seed=0, max_tokens=1)
+    with Replicas(tiny_model, data_parallel_size=1) as replicas:
+        replicas.generate(["a", "b", [5], [6]], sampled)
+        with pytest.warns(UserWarning, match="same seed") as caught:
+            replicas.generate([[5], "b", [5]], sampled)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_an_update_means_what_it_does_to_an_llm(engine, tiny_model, tmp_path, monkeypatch):
     shutil.copytree(tiny_model, tmp_path / "step")
     weights, given, before = scaled(tiny_model, 2), [], engine.fingerprint
