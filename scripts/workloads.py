@@ -94,6 +94,21 @@ def full_decode(
     ]
 
 
+def decode_times(subject: Subject, args: Namespace, batches: Sequence[int]) -> dict[str, float]:
+    """Milliseconds by name, at the sizes that `add_step_flags` asks for."""
+    return {
+        f"decode {n}x{args.context}": full_decode(subject, args.repeats, n, args.context, args.steps)[0]
+        for n in batches
+    }
+
+
+def step_times(subject: Subject, args: Namespace, batches: Sequence[int]) -> dict[str, float]:
+    """`decode_times`, and a prefill's."""
+    decodes = decode_times(subject, args, batches)
+    prefill = best_ms(subject, args.repeats, args.prompts, args.context, 1, temperature=1.0)
+    return decodes | {f"prefill {args.prompts}x{args.context}": prefill}
+
+
 def mixed_requests(count: int, shortest: int, longest: int) -> tuple[list[list[int]], list[int]]:
     """Prompts, and the lengths of their outputs."""
     size = partial(random.Random(1).randint, shortest, longest)

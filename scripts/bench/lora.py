@@ -6,7 +6,7 @@ while no request has an adapter.
 
 import gc
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -35,17 +35,6 @@ def using(llm: LLM, adapters: Sequence[LoRARequest]) -> workloads.Subject:
     return as_subject(llm)._replace(generate=generate) if adapters else as_subject(llm)
 
 
-def decode_ms(subject: workloads.Subject, args: Namespace, batch: int) -> float:
-    return workloads.full_decode(subject, args.repeats, batch, args.context, args.steps)[0]
-
-
-def timings(subject: workloads.Subject, args: Namespace) -> Iterator[tuple[str, float]]:
-    for batch in (1, args.batch):
-        yield f"decode {batch}x{args.context}", decode_ms(subject, args, batch)
-    prefill = workloads.best_ms(subject, args.repeats, args.prompts, args.context, 1, temperature=1.0)
-    yield f"prefill {args.prompts}x{args.context}", prefill
-
-
 def main(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     for flag, default, text in [
@@ -56,11 +45,13 @@ def main(parser: ArgumentParser) -> None:
         parser.add_argument(flag, type=positive, default=default, help=f"{text} (default: %(default)s)")
     workloads.add_step_flags(parser)
     args = parser.parse_args()
-    base = dict(timings(as_subject(start(args)), args))
+    batches = 1, args.batch
+    base = workloads.step_times(as_subject(start(args)), args, batches)
     gc.collect()  # so that the two never share the device
 
-    def compare(name: str, case: str, ms: float) -> None:
-        report(f"{name}, {case}", ms=ms, base_ms=base[name], over_base=ms / base[name])
+    def compare(case: str, times: dict[str, float]) -> None:
+        for name, ms in times.items():
+            report(f"{name}, {case}", ms=ms, base_ms=base[name], over_base=ms / base[name])
 
     llm = start(args, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank)
     config, adapters = instance_of(llm).description.config, []
@@ -68,7 +59,5 @@ def main(parser: ArgumentParser) -> None:
         llm.add_lora(request := random_lora(config, seed, args.rank))
         adapters.append(LoRARequest(request.lora_name, request.lora_int_id))
     for case, some in (("LoRA on and unused", []), ("one adapter", adapters[:1])):
-        for name, ms in timings(using(llm, some), args):
-            compare(name, case, ms)
-    mixed = decode_ms(using(llm, adapters), args, args.batch)
-    compare(f"decode {args.batch}x{args.context}", f"{len(adapters)} adapters", mixed)
+        compare(case, workloads.step_times(using(llm, some), args, batches))
+    compare(f"{len(adapters)} adapters", workloads.decode_times(using(llm, adapters), args, [args.batch]))
