@@ -30,7 +30,7 @@ class Attention(nnx.Module):
         self.width, kv_width = config.num_heads * state.dim, state.heads * state.dim
 
         def projection(width: int) -> Linear:
-            return Linear((width, input_width), build, layer.qkv, config.qkv_bias, multiple=1)
+            return Linear((width, input_width), build, layer.qkv, config.qkv_bias, multiple=1, unit=state.dim)
 
         # A checkpoint's q_proj holds the gates too, if there are any, so neither half has that name.
         self.q_proj, self.query_proj, self.gate_proj = (

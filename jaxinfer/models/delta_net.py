@@ -1,5 +1,6 @@
 """The mixer that keeps a state of one size for each request: a gated delta net."""
 
+import math
 from dataclasses import replace
 
 import jax
@@ -35,8 +36,9 @@ class DeltaNet(nnx.Module):
     def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build) -> None:
         self.build, self.heads, self.all_heads = build, delta_heads(config, build.shards), delta_heads(config)
         whole, hidden = self.all_heads, config.hidden_size
+        unit = math.gcd(whole.key_dim, whole.value_dim)
         self.in_proj_q, self.in_proj_k, self.in_proj_v, self.in_proj_z = (
-            Linear((width, hidden), build, layer.qkv, multiple=1)
+            Linear((width, hidden), build, layer.qkv, multiple=1, unit=unit)
             for width in [whole.key * whole.key_dim] * 2 + [whole.width] * 2
         )
         self.in_proj_b, self.in_proj_a = (

@@ -44,7 +44,9 @@ class Experts(nnx.Module):
         assert experts
         shape = experts.width, config.hidden_size
         stacked = partial(Linear, build=build, bias=experts.bias, experts=experts.count)
-        self.gate_proj, self.up_proj = (stacked(shape, scheme=layer.experts_gate_up) for _ in range(2))
+        self.gate_proj, self.up_proj = (
+            stacked(shape, scheme=layer.experts_gate_up, unit=experts.width) for _ in range(2)
+        )
         self.down_proj = stacked(shape[::-1], scheme=layer.experts_down)
         self.build, self.activation, self.multiplier = build, experts.activation, config.residual_multiplier
 

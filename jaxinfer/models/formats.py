@@ -38,6 +38,7 @@ class WeightFormat:
     scheme: Any
     depth: int
     dtype: np.dtype  # the activations'
+    unit: int  # as `Linear` takes it
 
     def by_output(self) -> Types:
         """One row of each array, before it is packed."""
@@ -46,7 +47,7 @@ class WeightFormat:
     def shared(self, stack: tuple[int, ...]) -> Types:
         return {}
 
-    def from_stored(self, part: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
+    def from_stored(self, name: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
         """A checked tensor, in the shape of its array."""
         return tensor
 
@@ -82,11 +83,11 @@ class EightBit(WeightFormat):
         parts = self.scheme.tensors(1, 1)
         return {part: ((1,), jnp.float32) for part in parts if part.startswith("input_")}
 
-    def from_stored(self, part: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
-        if part == "weight_scale":
+    def from_stored(self, name: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
+        if name.endswith(".weight_scale"):
             return np.broadcast_to(np.asarray(tensor, np.float32).reshape(*outputs[:-1], -1), outputs)
         # Experts each have an input range, but by now all the same.
-        return np.asarray(tensor).ravel()[:1] if part.startswith("input_") else tensor
+        return np.asarray(tensor).ravel()[:1] if ".input_" in name else tensor
 
     def from_floats(self, weight: jax.Array) -> dict[str, jax.Array]:
         values, scale = rounding.quantize_weight(weight, self.scheme.dtype)
@@ -110,14 +111,14 @@ class Blocks(WeightFormat):
     @property
     def _alike(self) -> int:
         """The outputs that share their scales, however shards and fused layers cut the file's blocks."""
-        return math.gcd(self.scheme.rows, BLOCK_OUTPUTS)
+        return math.gcd(self.scheme.rows, BLOCK_OUTPUTS, self.unit)
 
-    def from_stored(self, part: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
-        if part == "weight_scale":
+    def from_stored(self, name: str, tensor: Any, outputs: tuple[int, ...]) -> Any:
+        if name.endswith(".weight_scale"):
             firsts = np.arange(outputs[-1]) // self._alike * self._alike
             if not np.array_equal(tensor, np.asarray(tensor)[..., firsts, :], equal_nan=True):
                 raise ValueError(
-                    f"A weight_scale differs among {self._alike} neighbouring outputs, though the config has "
+                    f"{name} differs among {self._alike} neighbouring outputs, though the config has "
                     f"blocks of {self.scheme.rows}. Give one scale for each block."
                 )
         return tensor
@@ -189,5 +190,5 @@ _FORMATS: dict[type, type[WeightFormat]] = {
 }
 
 
-def format_of(scheme: AnyScheme | None, depth: int, dtype: np.dtype) -> WeightFormat:
-    return (_FORMATS[type(scheme)] if scheme else WeightFormat)(scheme, depth, dtype)
+def format_of(scheme: AnyScheme | None, depth: int, dtype: np.dtype, unit: int = 0) -> WeightFormat:
+    return (_FORMATS[type(scheme)] if scheme else WeightFormat)(scheme, depth, dtype, unit)

@@ -82,13 +82,15 @@ class Linear(nnx.Module):
         multiple: int | None = None,
         multiplier: float = 1.0,
         experts: int | None = None,
+        unit: int = 0,
     ) -> None:
         """A shard's rows are padded to `multiple`. The output, bias included, is scaled by `multiplier`.
 
-        With `experts`, it holds so many layers, for the ops that take them stacked.
+        With `experts`, it holds so many layers, for the ops that take them stacked. Give `unit`, such as
+        a head's size, if shards or a checkpoint's fused tensor may cut the outputs at any multiple of it.
         """
         self.build, self.scheme, (self.width, self.depth), self.multiplier = build, scheme, shape, multiplier
-        self.format = format_of(scheme, self.depth, build.dtype)
+        self.format = format_of(scheme, self.depth, build.dtype, unit)
         multiple = multiple or (SHARD_MULTIPLE if build.shards > 1 else 1)
         self.rows = padded(-(-self.width // build.shards), multiple)  # of one shard
         self.stack: tuple[int, ...] = (experts,) if experts else ()

@@ -18,8 +18,9 @@ class Fed(NamedTuple):
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig, layer: LayerConfig, build: Build) -> None:
         shape, self.activation = (config.intermediate_size, config.hidden_size), config.activation
-        self.gate_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
-        self.up_proj = Linear(shape, build, layer.gate_up, config.mlp_bias)
+        self.gate_proj, self.up_proj = (
+            Linear(shape, build, layer.gate_up, config.mlp_bias, unit=shape[0]) for _ in range(2)
+        )
         self.down_proj = Linear(
             shape[::-1], build, layer.down, config.mlp_bias, multiplier=config.residual_multiplier
         )

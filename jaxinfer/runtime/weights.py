@@ -197,7 +197,7 @@ class Weights:
             with jax.enable_x64(True):
                 source = source.astype(np.float32)
         if held.format:
-            source = held.format.from_stored(kind, source, self._shapes[prefix + "weight"][:-1])
+            source = held.format.from_stored(name, source, self._shapes[prefix + "weight"][:-1])
 
         old = self._staying(prefix, home, some_experts=absent is not None)
         rows, lacking = source.shape[held.axis], None if absent is None else self._programs.put(absent)

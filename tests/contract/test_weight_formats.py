@@ -102,6 +102,27 @@ def test_tensor_ranks_change_no_bit(tmp_path, name):
     assert identity(load(packed, tensor_parallel_size=2)) == identity(load(packed))
 
 
+ODD_PHI = {"model_type": "phi3", "pad_token_id": None, "num_hidden_layers": 1, "intermediate_size": 200}
+ODD_PHI |= {"hidden_size": 80, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 40}
+ODD_HYBRID = QWEN_3_NEXT | {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "head_dim": 48}
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize(
+    "shape", [ODD_PHI, pytest.param(ODD_HYBRID, marks=exhaustive)], ids=["phi", "hybrid"]
+)
+def test_fused_layers_and_tensor_ranks_cut_no_block_of_scales(tmp_path, shape):
+    """No width here is a multiple of 32. The fingerprint has a checksum of every code and scale."""
+    source = save_model(tmp_path / "source", tokenizer=False, **shape)
+    packed, _ = save_packed(source, tmp_path, BLOCKS)
+    one, two = (load(str(packed), tensor_parallel_size=ranks) for ranks in (1, 2))
+    loaded = one.fingerprint
+    assert two.fingerprint == loaded
+    for llm in (one, two):
+        llm.update_weights(load_file(f"{source}/model.safetensors"))
+    assert one.fingerprint == two.fingerprint != loaded
+
+
 @models(["mixed", "desc_act experts", "mxfp4"])
 def test_updates_sleep_converting_and_dummy_weights(tmp_path, name):
     (first, _), (second, _) = (save(name, tmp_path / str(seed), seed) for seed in range(2))
@@ -211,5 +232,13 @@ def test_a_quantised_mtp_head_changes_no_bit(tmp_path, settings):
     packed, _ = save_packed(source, tmp_path, settings)
     convert(packed, tmp_path / "converted")
     llm = assert_drafts_change_no_bit(tmp_path / "converted", method="mtp")
-    held = llm._instance.runner.drafter.weights.arrays
-    assert held["layers.0.self_attn.k_proj.weight"].dtype not in ("bfloat16", "float32")
+    runner = llm._instance.runner
+    drafts, target = (
+        {(name.partition("k_proj.")[2], x.shape, x.dtype) for name, x in arrays.items() if "k_proj." in name}
+        for arrays in (runner.drafter.weights.arrays, runner.weights.arrays)
+    )
+    assert drafts == target  # with the scales, wherever this backend keeps them
+    assert runner.drafter.weights.arrays["layers.0.self_attn.k_proj.weight"].dtype not in (
+        "bfloat16",
+        "float32",
+    )

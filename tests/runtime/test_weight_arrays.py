@@ -58,5 +58,5 @@ def test_block_scales_that_differ_within_a_block_are_refused():
     list(weights.load({"x.weight_scale": scales}))
     assert weights.arrays["x.weight_scale"].tolist() == [[1, 3], [2, 4]]
     scales[40, 1] = 5
-    with pytest.raises(ValueError, match="differs among 32 neighbouring outputs"):
+    with pytest.raises(ValueError, match=r"x\.weight_scale differs among 32 neighbouring outputs"):
         list(weights.load({"x.weight_scale": scales}))
