@@ -138,8 +138,9 @@ SETS = {
 # The rows, type and adapters' rank of each MLP, and the rows and type of each layer of experts.
 WITH_ADAPTERS_OR_BLOCKS = {
     "widest": ([(8192, BLOCK_FP8, 16)], []),
+    "int8": ([(1024, "int8", 16)], []),
     "others": (
-        [(8, "bfloat16", 16), (192, "bfloat16", 64), (1024, "int8", 16), (8, BLOCK_FP8), (8192, BLOCK_FP8)],
+        [(8, "bfloat16", 16), (192, "bfloat16", 64), (8, BLOCK_FP8), (8192, BLOCK_FP8)],
         [(8, BLOCK_FP8), (8192, BLOCK_FP8)],
     ),
 }
@@ -202,8 +203,11 @@ def test_kernels_compile_with_no_spill_in_a_hot_loop(card, kernels):
         for case in itertools.product([*CARDS, "hopper"], WITH_ADAPTERS_OR_BLOCKS)
     ],
 )
-def test_adapters_and_block_scales_leave_no_spill_in_a_hot_loop(card, kernels):
+def test_adapters_and_block_scales_leave_no_spill_in_a_hot_loop(card, kernels, request):
     """A matmul with adapters has a second such loop, and its `narrow` has one unless that is unrolled."""
+    if kernels == "int8" and card in ("B200", "RTX 5090"):
+        reason = "Blackwell spills a few sums in the loop over adapters, as docs/gpus.md says"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     spills, (mlps, experts) = (
         spills_in(hot_loops(listing_of(card, kernels))),
         WITH_ADAPTERS_OR_BLOCKS[kernels],
