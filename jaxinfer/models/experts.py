@@ -10,6 +10,7 @@ from flax import nnx
 from jaxinfer.models.config import LayerConfig, ModelConfig
 from jaxinfer.models.layers import SHARD_MULTIPLE, Build, Linear, RMSNorm, side_by_side
 from jaxinfer.models.mlp import MLP, Fed
+from pallas_kernels import elementary
 from pallas_kernels.portable.dense import gated
 from pallas_kernels.quantize import Quantized, Rows
 from pallas_kernels.routing import Routes, Routing
@@ -104,7 +105,7 @@ class GatedMixture(Mixture):
         routes, weight = self.gate.choose(logits, live, chosen), logits[:, -SHARD_MULTIPLE, None]
         shared, total = self.shared_expert.feed(x, live, None, None).out, self.experts(x, routes, live, onto)
         return Fed(
-            self.gate.build.backend.combine(shared, jax.nn.sigmoid(weight), live, onto=total), routes.ids
+            self.gate.build.backend.combine(shared, elementary.sigmoid(weight), live, onto=total), routes.ids
         )
 
 

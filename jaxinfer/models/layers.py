@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxinfer.models.formats import format_of
 from jaxinfer.models.schemes import ORDER, AnyScheme, Tensor
+from pallas_kernels import elementary
 from pallas_kernels.adapters import Adapters
 from pallas_kernels.backend import Backend, Weight
 from pallas_kernels.context import Context
@@ -198,7 +199,7 @@ class Vocabulary(Linear):
 
     def logits(self, hidden: jax.Array, live: jax.Array) -> jax.Array:
         logits = self(hidden, live, jnp.float32)
-        return multiplied(jnp.tanh(multiplied(logits, 1 / self.cap)), self.cap) if self.cap else logits
+        return multiplied(elementary.tanh(multiplied(logits, 1 / self.cap)), self.cap) if self.cap else logits
 
 
 class RMSNorm(nnx.Module):

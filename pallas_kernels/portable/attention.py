@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import elementary
 from pallas_kernels.backend import EMPTY, SEGMENT, Heads, State
 from pallas_kernels.kv_cache import FP8
 from pallas_kernels.portable.dense import matmul, row_sum
@@ -41,7 +42,7 @@ def normalise(state: State, sinks: jax.Array | None = None) -> jax.Array:
     total = state.total
     if sinks is not None:
         total += unfused(
-            jnp.exp2(unfused(sinks.astype(jnp.float32) * math.log2(math.e))[:, None] - state.top)
+            elementary.exp2(unfused(sinks.astype(jnp.float32) * math.log2(math.e))[:, None] - state.top)
         )
     return state.acc * (1 / total)
 
@@ -89,7 +90,7 @@ def attend(
             visible = (lowest <= key) & (key <= own)
             scores = jnp.where(visible, matmul(queries, load(block, 0), on_cpu=False), -jnp.inf)
             top = jnp.maximum(state.top, jnp.ceil(scores.max(-1, keepdims=True)))
-            weights = jnp.exp2(scores - top)
+            weights = elementary.exp2(scores - top)
             return fold(
                 state,
                 State(matmul(weights, load(block, 1).mT, on_cpu=False), top, row_sum(weights, on_cpu=False)),

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import elementary
 from pallas_kernels.delta import CARRIED, UNIT_EPS, DeltaHeads, DeltaInputs, DeltaState, DeltaWeights, Runs
 from pallas_kernels.norms import halved_sum
 from pallas_kernels.quantize import unfused
@@ -16,7 +17,7 @@ def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def times_sigmoid(x: jax.Array | float, gate: jax.Array) -> jax.Array:
-    return x / (1 + jnp.exp(-gate))
+    return x / (1 + elementary.exp(-gate))
 
 
 def _convolved(
@@ -77,7 +78,8 @@ def delta_net(
     mixed, recent = _convolved(channels, weights.conv, state.recent, plan, heads)
     q, k, v = jnp.split(mixed, [heads.key_dim, 2 * heads.key_dim], axis=-1)
     q, k = (x * jnp.sqrt(scale / (_dot(x, x) + UNIT_EPS)) for x, scale in ((q, 1 / heads.key_dim), (k, 1)))
-    decay, beta = jnp.exp(unfused(-jnp.exp(a_log) * jax.nn.softplus(a + dt_bias))), times_sigmoid(1, b)
+    decay = elementary.exp(unfused(-elementary.exp(a_log) * elementary.softplus(a + dt_bias)))
+    beta = times_sigmoid(1, b)
     tokens = (
         *(jnp.repeat(x, heads.group, axis=1)[:, :, None] for x in (q, k)),
         *(x.reshape(rows, heads.value, -1, 1) for x in (v, decay, beta)),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import elementary
 from pallas_kernels.backend import Weight
 from pallas_kernels.cpu.matmul import matmul as cpu_matmul
 from pallas_kernels.four_bit import FourBit, expanded
@@ -63,7 +64,7 @@ def _product(x: Rows, projection: Weight, on_cpu: bool) -> jax.Array:
 def gated(gate: jax.Array, up: jax.Array, activation: str) -> jax.Array:
     if activation == "clamped":
         gate, up = jnp.minimum(gate, 7), jnp.clip(up, -7, 7) + 1
-    return gate * up / (1 + jnp.exp(-_SIGMOID_INPUTS[activation](gate)))
+    return gate * up / (1 + elementary.exp(-_SIGMOID_INPUTS[activation](gate)))
 
 
 def row_sum(x: jax.Array, on_cpu: bool) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import elementary
 from pallas_kernels.portable.dense import by_row_tile, row_sum
 from pallas_kernels.quantize import Rows, multiplied, unfused
 from pallas_kernels.routing import NOWHERE, Routing, best
@@ -26,7 +27,7 @@ def choose(logits: jax.Array, routing: Routing, live: jax.Array, on_cpu: bool) -
     chosen = jnp.take_along_axis(logits, ids, axis=1)
 
     def softmax(logits: jax.Array) -> jax.Array:
-        powers = jnp.exp(logits - logits[:, :1])
+        powers = elementary.exp(logits - logits[:, :1])
         total = row_sum(powers if routing.renormalise else powers[:, routing.k :], on_cpu)
         return powers[:, : routing.k] * (1 / total)
 

@@ -8,6 +8,7 @@ from jaxinfer.engine.engine import NOT_FINITE
 from jaxinfer.runtime.sampling.logits import floats, integers, tempered
 from jaxinfer.runtime.seats import Option
 from jaxinfer.runtime.step_rows import Targets
+from pallas_kernels import elementary
 
 
 def gumbel_noise(
@@ -18,7 +19,7 @@ def gumbel_noise(
     bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(*(word.view(jnp.uint32) for word in words)))
     # Large noise comes from small numbers, where floats are dense, so rare tokens keep their true odds.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -jnp.log(-jnp.log1p(-uniform))
+    return -elementary.log(-elementary.log1p(-uniform))
 
 
 def greedy(logits: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from jaxinfer.runtime.sampling.logprobs import row_sums, total_weight
 from jaxinfer.runtime.seats import BAD_WORD_SPELLINGS, MAX_BAD_WORD_TOKENS, MAX_EARLY_BANNED, Option
 from jaxinfer.runtime.step_rows import Targets
 from jaxinfer.sampling_params import MAX_LOGIT_BIAS
+from pallas_kernels import elementary
 
 _LARGEST = np.finfo(np.float32).max
 _MASS_BITS = 30  # top-p counts probability in units of 2**-30
@@ -129,7 +130,7 @@ def keep_top_p(
 ) -> jax.Array:
     p = floats(options, targets, Option.TOP_P)
     peak = tempered(logits.max(1, keepdims=True), options, targets)
-    weights = jnp.exp(tempered(logits, options, targets) - peak)
+    weights = elementary.exp(tempered(logits, options, targets) - peak)
     masses = jnp.round(weights * ((2**_MASS_BITS - 128) / total_weight(weights))).astype(jnp.uint32)
     masses = lax.optimization_barrier(masses)  # computed once, not in every round of the search
     total = masses.sum(1, keepdims=True)

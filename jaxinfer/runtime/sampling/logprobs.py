@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxinfer.engine.engine import NOT_FINITE
 from jaxinfer.runtime.step_rows import Targets
+from pallas_kernels import elementary
 
 _GROUP = 64  # top-k first compares the maxima of groups of this many logits
 
@@ -68,5 +69,6 @@ def report(logits: jax.Array, tokens: jax.Array, targets: Targets, *, top: int, 
     if normalise:
         peak = values[:, 1:2]
         # The barrier keeps the logarithm's last multiply from fusing with the subtraction.
-        values = (values - peak) - lax.optimization_barrier(jnp.log(total_weight(jnp.exp(logits - peak))))
+        values -= peak
+        values -= lax.optimization_barrier(elementary.log(total_weight(elementary.exp(logits - peak))))
     return Report(values[:, 0], rank, top_ids, values[:, 1:])
