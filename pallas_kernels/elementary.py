@@ -59,7 +59,7 @@ def _exp_less_one(small: jax.Array) -> jax.Array:
     return small + unfused(small * _series(small, [1 / math.factorial(n) for n in range(2, 8)]))
 
 
-def _power_of_two(whole: jax.Array) -> jax.Array:
+def power_of_two(whole: jax.Array) -> jax.Array:
     """-127 gives zero, and 128 infinity."""
     return ((whole.astype(jnp.int32) + _EXPONENT_BIAS) << _MANTISSA_BITS).view(jnp.float32)
 
@@ -68,7 +68,7 @@ def _exp_in_parts(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`power` and `rest`, such that exp(x) is `power * (1 + rest)`."""
     x = jnp.clip(x, -88, 89)
     whole = jnp.floor(unfused(x * math.log2(math.e)) + 0.5)
-    return _power_of_two(whole), _exp_less_one(x - whole * _LOG_2_HEAD - unfused(whole * _LOG_2_TAIL))
+    return power_of_two(whole), _exp_less_one(x - whole * _LOG_2_HEAD - unfused(whole * _LOG_2_TAIL))
 
 
 @_in_place_of(jnp.exp)
@@ -82,7 +82,7 @@ def exp(x: jax.Array) -> jax.Array:
 def exp2(x: jax.Array) -> jax.Array:
     x = jnp.clip(x, -127, 128)
     whole = jnp.floor(x + 0.5)
-    return _power_of_two(whole) * (1 + _exp_less_one(unfused((x - whole) * math.log(2))))
+    return power_of_two(whole) * (1 + _exp_less_one(unfused((x - whole) * math.log(2))))
 
 
 @_in_place_of(jnp.tanh)

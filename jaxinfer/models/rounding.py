@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxinfer.models.schemes import FP8_BLOCK, MXFP4_GROUP, STORED_DTYPES
+from pallas_kernels.elementary import power_of_two
 from pallas_kernels.four_bit import MIDDLE
 
 RANGES = {"int8": (-128.0, 127.0), "fp8": (-448.0, 448.0)}
@@ -46,7 +47,7 @@ def quantize_int4(weight: jax.Array, group: int) -> tuple[jax.Array, jax.Array]:
     largest = _largest(groups)
     largest = jnp.where(largest < _LEAST_SCALE, 1, largest)
     # Errors are whole numbers of a power of two, so their sums are exact. It is as small as 32 bits allow.
-    unit = _power_of_two(min(12, (33 - group.bit_length()) // 2) - _exponent(largest))
+    unit = power_of_two(min(12, (33 - group.bit_length()) // 2) - _exponent(largest))
 
     def steps(scale: jax.Array) -> jax.Array:
         return jnp.clip(jnp.round(_quotient(groups, scale)), -MIDDLE, MIDDLE - 1).astype(jnp.int32)
@@ -69,7 +70,7 @@ def quantize_mxfp4(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Codes and exponents, by the OCP's rule. Values that MXFP4 can hold come out exact."""
     groups = _in_groups(weight, MXFP4_GROUP).astype(jnp.float32)
     exponent = jnp.maximum(_exponent(_largest(groups)) - 2, -100)
-    size = jnp.abs(groups) * _power_of_two(-exponent)
+    size = jnp.abs(groups) * power_of_two(-exponent)
     codes = 8 * jnp.signbit(groups).astype(jnp.int32)
     for code in range(1, len(_E2M1)):  # a tie goes to the even code
         middle = (_E2M1[code - 1] + _E2M1[code]) / 2
@@ -96,10 +97,6 @@ def _shortened(weight: jax.Array) -> jax.Array:
 
 def _exponent(size: jax.Array) -> jax.Array:
     return (size.view(jnp.int32) >> 23) - 127
-
-
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    return ((exponent + 127) << 23).view(jnp.float32)
 
 
 def _in_groups(weight: jax.Array, group: int) -> jax.Array:
