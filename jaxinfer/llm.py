@@ -251,7 +251,7 @@ class LLM:
         self, jobs: Sequence[Job], named: Sequence[LoRARequest | None], use_tqdm: bool | Callable[..., Any]
     ) -> list[RequestOutput]:
         firsts = (job.samples[0] for job in jobs)
-        asked = ((x.token_ids.tobytes(), x.asked.params, x.asked.namespace.adapter) for x in firsts)
+        asked = ((x.token_ids, x.asked.params, x.asked.namespace.adapter) for x in firsts)
         warn_of_repeated_seeds(asked, stacklevel=3)
         outputs = self._run(jobs, use_tqdm)
         for output, request in zip(outputs, named, strict=True):

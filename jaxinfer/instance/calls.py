@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from array import array
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -46,11 +47,11 @@ def requests_for_each(given: LoRARequests, count: int) -> Sequence[LoRARequest |
 
 
 def warn_of_repeated_seeds(
-    requests: Iterable[tuple[str | bytes, SamplingParams, Hashable]], stacklevel: int
+    requests: Iterable[tuple[str | Sequence[int], SamplingParams, Hashable]], stacklevel: int
 ) -> None:
     """Each request is a prompt, its params, and what tells its adapter from the others."""
     seeded = [
-        (prompt, params.seed, adapter)
+        (prompt.tobytes() if isinstance(prompt, array) else repr(prompt), params.seed, adapter)
         for prompt, params, adapter in requests
         if params.seed is not None and params.temperature
     ]

@@ -62,7 +62,7 @@ class Replicas:
         named = requests_for_each(lora_request, len(parsed))
         if sampling_params is not None:
             params = [given.checked() for given in check_params(sampling_params, len(parsed))]
-            warn_of_repeated_seeds(zip(map(repr, parsed), params, named, strict=True), stacklevel=2)
+            warn_of_repeated_seeds(zip(parsed, params, named, strict=True), stacklevel=2)
         labels = {x: (number, x.name) for number, x in enumerate(dict.fromkeys(named)) if x}
         contents = {label: read_contents(x, self._options.download_dir) for x, label in labels.items()}
         adapters = SharedAdapters.of(contents).shared(self._pool.share)
