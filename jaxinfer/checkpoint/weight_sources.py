@@ -17,7 +17,7 @@ from jaxinfer.checkpoint.quantized_tensors import MARKS
 from jaxinfer.checkpoint.stored_tensor import StoredTensor
 from jaxinfer.checkpoint.tensors import select_tensors, under_llama_names
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.schemes import FLOAT_DTYPES
+from jaxinfer.models.schemes import FLOAT_DTYPES, INPUT_RANGE
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.options.values import refusal
 
@@ -49,7 +49,7 @@ def checked_one_by_one(pairs: Iterable[Any], config: ModelConfig) -> Iterator[Ma
     for pair in pairs:
         _check_pair(pair)
         stack, size = companions(config, pair[0])
-        if pair[0].endswith((".input_scale", ".input_zero_point")):
+        if pair[0].endswith(INPUT_RANGE):
             ranges[pair[0]] = np.array(_as_array(*pair))
         elif size == 1:
             yield _from_mapping({pair[0]: pair[1]}, config, True, where)

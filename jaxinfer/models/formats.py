@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxinfer.models import rounding
 from jaxinfer.models.schemes import (
+    INPUT_RANGE,
     MXFP4_GROUP,
     ORDER,
     STORED_DTYPES,
@@ -87,7 +88,7 @@ class EightBit(WeightFormat):
         if name.endswith(".weight_scale"):
             return np.broadcast_to(np.asarray(tensor, np.float32).reshape(*outputs[:-1], -1), outputs)
         # Experts each have an input range, but by now all the same.
-        return np.asarray(tensor).ravel()[:1] if ".input_" in name else tensor
+        return np.asarray(tensor).ravel()[:1] if name.endswith(INPUT_RANGE) else tensor
 
     def from_floats(self, weight: jax.Array) -> dict[str, jax.Array]:
         values, scale = rounding.quantize_weight(weight, self.scheme.dtype)

@@ -11,6 +11,7 @@ FP8_BLOCK = 128  # inputs
 MXFP4_GROUP = 32
 
 ORDER = "input_order"  # the input that each column of a weight multiplies
+INPUT_RANGE = (".input_scale", ".input_zero_point")  # the endings of static activations' tensors
 
 
 class Tensor(NamedTuple):
