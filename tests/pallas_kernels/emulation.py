@@ -58,7 +58,7 @@ def emulating(card):
     target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
     jax.devices()
     (device,) = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices
-    sharding, real_kernel, read_early = jax.sharding.SingleDeviceSharding(device), pl.kernel, []
+    sharding, real_kernel, read_early = jax.sharding.make_single_device_sharding(device), pl.kernel, []
 
     def launch(body, options, *inputs):
         is_ref, mesh = [isinstance(x, jax.Ref) for x in inputs], options["mesh"]

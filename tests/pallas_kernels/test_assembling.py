@@ -162,7 +162,7 @@ def compile_for(name, kernels):
     card = CARDS["H100" if name == "hopper" else name]
     target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
     topology = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
+    sharding = jax.sharding.make_single_device_sharding(topology.devices[0])
     with (
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),
         core.artificial_shared_memory_limit(card.shared_memory - 1),  # a kernel has a byte of its own

@@ -63,10 +63,8 @@ def compile_for(name, mlps, experts):
     card = CARDS["H100" if name == "hopper" else name]
     target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
     (device,) = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices
-    backend, sharding = (
-        Hopper(card.sms) if name == "hopper" else Mosaic(card),
-        jax.sharding.SingleDeviceSharding(device),
-    )
+    backend = Hopper(card.sms) if name == "hopper" else Mosaic(card)
+    sharding = jax.sharding.make_single_device_sharding(device)
     cases = [mlp_case(backend, *mlp) for mlp in mlps] + [experts_case(backend, *each) for each in experts]
     with (
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),

@@ -40,7 +40,7 @@ def compile_for(name, dim):
     target = TARGET.format(card, "ACCELERATED_FEATURES" if card.capability >= (9, 0) else "NONE")
     (device,) = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices
     step, *args = attention_case(Hopper(card.sms) if name == "hopper" else Mosaic(card), REAL[dim])
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with (
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),

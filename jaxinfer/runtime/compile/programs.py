@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
@@ -71,7 +71,9 @@ class Programs:
         self._upload = lru_cache(32)(lambda data: put(np.frombuffer(data, np.int32)))
 
     def sharding(self, spec: P = WHOLE) -> jax.sharding.Sharding:
-        return SingleDeviceSharding(self._device) if self.mesh.size == 1 else NamedSharding(self.mesh, spec)
+        if self.mesh.size == 1:
+            return make_single_device_sharding(self._device)
+        return NamedSharding(self.mesh, spec)
 
     def put(self, array: Any, spec: P = WHOLE) -> jax.Array:
         """Each device gets only its own part."""
