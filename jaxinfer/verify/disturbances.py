@@ -19,6 +19,7 @@ from jaxinfer.verify.snapshots import snapshots_row
 from jaxinfer.verify.subject import Outcome, Row, Subject, Trial
 from jaxinfer.verify.traffic import (
     NEW_TOKENS,
+    Entry,
     Results,
     Traffic,
     bits,
@@ -77,18 +78,18 @@ def _small_chunks(subject: Subject, traffic: Traffic, base: Trial) -> Row:
 def _scored(subject: Subject, traffic: Traffic, base: Trial) -> Row:
     # Scoring reports each token's own logprob, and no rank.
     drawn: Results = [
-        [(at, token, [(*own[:2], None)]) for at, token, (own, *_) in generated(r)] for r in base.results
+        [Entry(x.place, x.token, [(*x.logprobs[0][:2], None)]) for x in generated(r)] for r in base.results
     ]
     subject.restart()
     steps = subject.llm.stats.steps
-    tokens = [[t for _, t, _ in r] for r in drawn]
+    tokens = [[x.token for x in r] for r in drawn]
     scores = subject.llm.score(
         traffic.prompts, tokens, traffic.params, use_tqdm=False, lora_request=traffic.loras
     )
     steps = subject.llm.stats.steps - steps
     scored: Results = [
         [
-            ("", token, [(token, bits(value), None)])
+            Entry("", token, [(token, bits(value), None)])
             for token, value in zip(s.token_ids, s.logprobs, strict=True)
         ]
         for s in scores

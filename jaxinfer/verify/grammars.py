@@ -57,7 +57,7 @@ def why_no_grammars(subject: Subject) -> str | None:
 def first_invalid(subject: Subject, trial: Trial) -> str | None:
     tokenizer = subject.instance.description.require_tokenizer("A grammar")
     for index, ((_, pattern), result) in enumerate(zip(_CONSTRAINTS, trial.results, strict=True)):
-        text = b"".join(tokenizer.token_bytes(token) for _, token, _ in generated(result)[:-1])
+        text = b"".join(tokenizer.token_bytes(entry.token) for entry in generated(result)[:-1])
         if not re.fullmatch(pattern.encode(), text):
             return f"constrained request {index}: {text!r} breaks its grammar"
     return None

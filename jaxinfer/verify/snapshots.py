@@ -26,7 +26,7 @@ def snapshots_row(subject: Subject) -> Row:
     # Two samples of a prompt, and one that parts from it. Later comes the first's next turn.
     prompts = [prompt, prompt, prompt[:size] + prompt[::-1][:5]]
     first = subject.run(Traffic(prompts, params[:3]), prefix_caching=True)
-    next_turn = prompt + [token for _, token, _ in generated(first.results[0])] + prompt[:5]
+    next_turn = prompt + [entry.token for entry in generated(first.results[0])] + prompt[:5]
     second = subject.generate(Traffic([next_turn], params[3:]))
     afresh = subject.run(Traffic([*prompts, next_turn], params), prefix_caching=False)
 

@@ -17,8 +17,15 @@ NEW_TOKENS = 12
 LONG_PROMPT = 1018  # its output enters a third segment, from which on the order of a fold matters
 SHORTEST_LIMIT = 256
 
-# For each request, one entry for each token: its place, its id, and its logprobs with their ranks.
-Result = list[tuple[str, int, list[tuple[int, str, int | None]]]]
+
+class Entry(NamedTuple):
+    place: str  # in words, for a report
+    token: int
+    logprobs: list[tuple[int, str, int | None]]  # each is an id, its logprob's bits and its rank
+    is_output: bool = False
+
+
+Result = list[Entry]  # of one request
 Results = list[Result]
 
 
@@ -107,20 +114,28 @@ def bits(value: float) -> str:
 
 
 def results_of(outputs: Sequence[RequestOutput], last_names: Sequence[str] = ()) -> Results:
-    def entries(kind: str, ids: list[int], logprobs: Sequence[dict[int, Logprob] | None]) -> list[Any]:
+    def entries(
+        name: str, kind: str, ids: list[int], logprobs: Sequence[dict[int, Logprob] | None] | None
+    ) -> Result:
         return [
-            (f"{kind} token {i}", ids[i], [(token, bits(p.logprob), p.rank) for token, p in found.items()])
-            for i, found in enumerate(logprobs)
+            Entry(
+                f"{name}, {kind} token {i}",
+                ids[i],
+                [(token, bits(p.logprob), p.rank) for token, p in found.items()],
+                is_output=kind == "output",
+            )
+            for i, found in enumerate(logprobs or [])
             if found
         ]
 
-    def routing(name: str, experts: np.ndarray | None) -> list[Any]:
-        return [] if experts is None else [(f"{name}, its experts' checksum", zlib.crc32(experts.data), [])]
+    def routing(name: str, experts: np.ndarray | None) -> Result:
+        place = f"{name}, its experts' checksum"
+        return [] if experts is None else [Entry(place, zlib.crc32(experts.data), [])]
 
     names = [*(f"request {i}" for i in range(len(outputs) - len(last_names))), *last_names]
     return [
-        entries(f"{name}, prompt", output.prompt_token_ids, output.prompt_logprobs or [])
-        + entries(f"{name}, output", output.outputs[0].token_ids, output.outputs[0].logprobs or [])
+        entries(name, "prompt", output.prompt_token_ids, output.prompt_logprobs)
+        + entries(name, "output", output.outputs[0].token_ids, output.outputs[0].logprobs)
         + routing(name, output.outputs[0].routed_experts)
         for name, output in zip(names, outputs, strict=True)
     ]
@@ -128,18 +143,18 @@ def results_of(outputs: Sequence[RequestOutput], last_names: Sequence[str] = ())
 
 def generated(result: Result) -> Result:
     """Without the entries for its prompt and its experts."""
-    return [entry for entry in result if entry[0].split()[-3:-1] == ["output", "token"]]
+    return [entry for entry in result if entry.is_output]
 
 
 def first_difference(expected: Results, actual: Results) -> str | None:
     for wanted, found in zip(expected, actual, strict=True):
-        for (place, token, logprobs), (_, other_token, other_logprobs) in zip(wanted, found, strict=False):
-            if token != other_token:
-                return f"{place}: id {token} became {other_token}"
-            for before, after in zip_longest(logprobs, other_logprobs):
+        for entry, other in zip(wanted, found, strict=False):
+            if entry.token != other.token:
+                return f"{entry.place}: id {entry.token} became {other.token}"
+            for before, after in zip_longest(entry.logprobs, other.logprobs):
                 if before != after:
-                    return f"{place}: (id, logprob bits, rank) {before} became {after}"
+                    return f"{entry.place}: (id, logprob bits, rank) {before} became {after}"
         if len(wanted) != len(found):
-            place = max(wanted, found, key=len)[min(len(wanted), len(found))][0]
+            place = max(wanted, found, key=len)[min(len(wanted), len(found))].place
             return f"{place}: {len(wanted)} tokens became {len(found)}"
     return None

@@ -92,7 +92,7 @@ def assert_invariant(subject, traffic=None):
     seats = subject.layout.limits.seats  # requests that wait for a seat would never be preempted
     traffic = traffic or Traffic(*(field[:seats] for field in subject.traffic()))
     base = subject.run(traffic)
-    values = [bits for result in base.results for *_, found in result for _, bits, _ in found]
+    values = [bits for result in base.results for entry in result for _, bits, _ in entry.logprobs]
     assert np.isfinite(np.frombuffer(bytes.fromhex("".join(values)), ">f4")).all()  # NaNs would be equal too
     # A crowd shows only if there is a larger bucket for it to fill.
     crowds = seats > len(traffic.prompts)

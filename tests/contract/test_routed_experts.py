@@ -249,8 +249,8 @@ def test_the_server_and_result_files_hold_them_as_vllms_server_does(model, subje
 def test_verify_tells_the_experts_from_the_tokens(subject):
     (output,) = generate(subject.llm, [PROMPT], [params(max_tokens=3, logprobs=0, prompt_logprobs=1)])
     (result,) = results_of([output])
-    assert "experts" in result[-1][0]
-    assert [token for _, token, _ in generated(result)] == output.outputs[0].token_ids
+    assert "experts" in result[-1].place
+    assert [entry.token for entry in generated(result)] == output.outputs[0].token_ids
 
 
 @exhaustive
