@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxinfer.batch.tasks import UNNAMED
+from jaxinfer.batch.tasks import UNNAMED, UNNAMED_LABEL
 from jaxinfer.instance.adapter_files import read_contents
 from jaxinfer.lora import LoRARequest
 from jaxinfer.lora.flags import check_names, lora_module
@@ -31,5 +31,5 @@ def read_adapters(args: argparse.Namespace) -> tuple[SharedAdapters, str | None]
     check_names(args.lora_modules)
     named, lora = {module.name: module for module in args.lora_modules}, args.lora
     if lora is not None and lora not in named:
-        named[UNNAMED], lora = LoRARequest("--lora", 1, lora), UNNAMED
+        named[UNNAMED], lora = LoRARequest(UNNAMED_LABEL, 1, lora), UNNAMED
     return SharedAdapters.of({name: read_contents(x, args.download_dir) for name, x in named.items()}), lora

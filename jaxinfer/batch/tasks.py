@@ -22,6 +22,7 @@ DEFAULT_MAX_TOKENS = 256  # SamplingParams' 16 is too short for an answer
 NOT_FINITE = "The model's values stopped being finite. Check its weights, or try --dtype float32."
 ENLARGE_POOL = "Enlarge it with --gpu-memory-utilization or --num-gpu-blocks-override."
 UNNAMED = ""  # the adapter that --lora gives by its path
+UNNAMED_LABEL = "--lora"  # what messages call it
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 
 
@@ -72,7 +73,7 @@ class Settings:
         return {} if name is None else {"lora": name or None, "lora_digest": self._digest(name)}
 
     def adapter(self, instance: Instance, name: str | None) -> Adapter | None:
-        return None if name is None else self.adapters.fitted(instance, name, name or "--lora")
+        return None if name is None else self.adapters.fitted(instance, name, name or UNNAMED_LABEL)
 
     def _digest(self, name: str) -> str:
         return self.adapters.digests[name][:16]

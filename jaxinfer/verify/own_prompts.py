@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxinfer.batch.input_file import InputFile, Item
-from jaxinfer.batch.tasks import Settings
+from jaxinfer.batch.tasks import UNNAMED_LABEL, Settings
 from jaxinfer.lora import LoRARequest
 from jaxinfer.replicas.adapters import SharedAdapters
 from jaxinfer.verify.traffic import Traffic
@@ -86,7 +86,7 @@ class OwnPrompts:
             raise self._bad(item, str(error)) from None
         if name is None:
             return None
-        return LoRARequest(name or "--lora", 1, adapter=adapters.contents[adapters.digests[name]])
+        return LoRARequest(name or UNNAMED_LABEL, 1, adapter=adapters.contents[adapters.digests[name]])
 
     def _bad(self, item: Item, cause: str) -> ValueError:
         return ValueError(f"Line {item.line} of {self._path}: {cause}")
