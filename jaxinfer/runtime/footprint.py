@@ -12,6 +12,8 @@ from jaxinfer.runtime.kv_type import kv_dtype
 from jaxinfer.runtime.placement import Placement
 from pallas_kernels.backend import SEGMENT, Backend
 
+_WAITING_SHARE = 1 / 8  # of a state's size, for the tokens that the GPU kernels keep waiting beside it
+
 
 def weight_bytes(config: ModelConfig | EagleConfig | None, dtype: np.dtype, rows: int | None = None) -> int:
     """With `rows`, it counts only the experts that so many rows are likely to choose."""
@@ -82,7 +84,7 @@ class Footprint:
     def seat(self) -> int:
         """Its recurrent states. A draft model keeps one more for each draft."""
         size = self.snapshot + (self.drafts + 1) * slot_bytes(self.drafter, self.dtype)
-        return size + size // 8 * self.backend.opaque  # the GPU kernels keep the tokens that wait beside them
+        return size + int(size * _WAITING_SHARE) * self.backend.opaque
 
     @property
     def main_page(self) -> int:

@@ -19,9 +19,13 @@ from pallas_kernels.delta import DeltaState
 
 COPY_BUCKETS = (2, 16)
 _NO_SLOT = 2**30
-_NAMES = RECURRENT + "matrices", RECURRENT + "conv"  # of a `DeltaState`'s fields in a bundle
+_NAMES = RECURRENT + "matrices", RECURRENT + "conv"  # of the saved fields in a bundle
 
 Layers = list[DeltaState]
+
+
+def _saved(layer: DeltaState) -> tuple[jax.Array, jax.Array]:
+    return layer.matrices, layer.recent
 
 
 def _copy(targets: Layers, sources: Layers, slots: jax.Array) -> Layers:
@@ -37,7 +41,7 @@ def _copy(targets: Layers, sources: Layers, slots: jax.Array) -> Layers:
 
 
 def _gather(layers: Layers, slot: jax.Array, *, shards: int) -> list[jax.Array]:
-    stacks = [jnp.stack([x[slot] for x in field]) for field in zip(*(x[:2] for x in layers), strict=True)]
+    stacks = [jnp.stack([x[slot] for x in field]) for field in zip(*map(_saved, layers), strict=True)]
     bits = [stack.view(f"u{stack.dtype.itemsize}") for stack in stacks]
     return [lax.all_gather(x, TENSOR_AXIS, axis=1, tiled=True) for x in bits] if shards > 1 else bits
 
@@ -47,7 +51,7 @@ def _scatter(layers: Layers, slot: jax.Array, stacks: Sequence[jax.Array]) -> La
         DeltaState(
             *(
                 x.at[slot].set(stack[number].view(x.dtype), mode="drop")
-                for x, stack in zip(layer[:2], stacks, strict=True)
+                for x, stack in zip(_saved(layer), stacks, strict=True)
             )
         )
         for number, layer in enumerate(layers)
@@ -67,7 +71,7 @@ class SnapshotStore:
         dtypes = np.dtype(np.float32), build.dtype  # of the values, which a backend may store as plain bits
         self.tensor_types = {
             name: (dtype, (len(seats), *field.shape[1:]))
-            for name, dtype, field in zip(_NAMES, dtypes, seats[0][:2], strict=True)
+            for name, dtype, field in zip(_NAMES, dtypes, _saved(seats[0]), strict=True)
         }
 
     def copy(self, run: RunProgram, memory: Memory, copies: Copies) -> None:

@@ -56,7 +56,8 @@ def _recur(tokens: tuple[jax.Array, ...], pool: jax.Array, runs: Runs) -> tuple[
         return state, out.at[row].set(_dot(state, q))
 
     def one_run(run: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (state, out, pool), (row, count, source, target) = carry, (field[run] for field in runs[:4])
+        state, out, pool = carry
+        row, count, source, target = runs.row[run], runs.count[run], runs.source[run], runs.target[run]
         stored = jnp.where(source >= 0, pool[jnp.maximum(source, 0)], 0)
         state, out = lax.fori_loop(
             row, row + count, one_token, (jnp.where(source == CARRIED, state, stored), out)
