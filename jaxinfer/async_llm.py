@@ -43,8 +43,8 @@ class AsyncLLM:
         self._parts: tuple[LLM, AsyncStreams] | None = llm, AsyncStreams(instance_of(llm))
         # One thread keeps the requests in order, so unseeded ones get the same seeds in every run.
         self._tokenizing = ThreadPoolExecutor(1, "jaxinfer-intake")
-        # A request's future is done once it has been submitted, or has failed to be.
-        self._requests: dict[str, asyncio.Future[AsyncStream | None]] = {}
+        self._requests: dict[str, AsyncStream | None] = {}  # None until it is submitted
+        self._aborted: set[str] = set()
 
     def _open_parts(self) -> tuple[LLM, AsyncStreams]:
         if self._parts is None:
@@ -85,28 +85,31 @@ class AsyncLLM:
             job = streams.instance.intake.generation(parsed, params, salt, adapter, check_grammar=False)
             return AsyncStream(streams, [job], name, loop)
 
-        submitted = self._requests[name] = loop.create_future()
+        self._requests[name] = None
         try:
             adapter = await streams.instance.adapters.load_soon(lora_request)
             stream = await loop.run_in_executor(self._tokenizing, prepare, adapter)
+            if name in self._aborted:  # the loop reports ended samples, and never runs them
+                for sample in stream.jobs[0].samples:
+                    sample.result.finish_reason = "abort"
             with self._streams.running(stream, arrived):
-                submitted.set_result(stream)
+                self._requests[name] = stream
                 if grammar := stream.jobs[0].asked.grammar:  # only now, so that those behind it need not wait
                     await grammar.check_soon()
                 while not (output := (await stream.read())[0]).finished:
                     yield replace(output, lora_request=lora_request)
         finally:
             del self._requests[name]
-            if not submitted.done():
-                submitted.set_result(None)
+            self._aborted.discard(name)
         # After the id is free, since a caller may well stop reading here.
         yield replace(output, lora_request=lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Frees the requests' pages. Each yields a last output, whose finish reason is "abort"."""
         names = request_id if is_collection(request_id) else [request_id]
-        found = [self._requests.get(as_text("request_id", name)) for name in names]
-        streams = [await asyncio.shield(submitted) for submitted in found if submitted]
+        known = [name for given in names if (name := as_text("request_id", given)) in self._requests]
+        self._aborted.update(known)
+        streams = [self._requests[name] for name in known]
         if self._parts:
             await asyncio.shield(asyncio.wrap_future(self._streams.abort(filter(None, streams))))
 

@@ -125,6 +125,29 @@ def test_a_slow_or_failing_load_holds_up_no_other_request(lora_llm, folder, read
     assert bits(outputs) == bits(expected + expected[-1:] * 4)
 
 
+def test_an_abort_does_not_wait_for_a_load(lora_llm, folder, monkeypatch):
+    engine, may_read, read = AsyncLLM.from_llm(lora_llm), threading.Event(), adapter_library.read_adapter
+    monkeypatch.setattr(adapter_library, "read_adapter", lambda files: may_read.wait(120) and read(files))
+    lora, steps = LoRARequest("a", 1, folder), lora_llm.stats.steps
+
+    async def last(lora):
+        outputs = engine.generate(PROMPT, params(n=2, temperature=1.0), "name", lora_request=lora)
+        return [output async for output in outputs][-1]
+
+    async def main():
+        loading = asyncio.create_task(last(lora))
+        await asyncio.sleep(0)
+        try:
+            await asyncio.wait_for(engine.abort("name"), 30)
+        finally:
+            may_read.set()
+        assert [(x.finish_reason, x.token_ids) for x in (await loading).outputs] == [("abort", [])] * 2
+        assert lora_llm.stats.steps == steps
+        assert (await last(None)).outputs[0].finish_reason == "length"  # the id is as good as new
+
+    asyncio.run(main())
+
+
 def test_a_request_does_not_share_the_read_of_files_that_have_changed(lora_llm, saved, folder, monkeypatch):
     library, request, fit = lora_llm._adapters, LoRARequest("a", 1, folder), adapter_library.fitted
     expected = [library.load(LoRARequest("b", 2, path)).digest for path, _ in saved]
