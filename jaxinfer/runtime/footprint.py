@@ -1,16 +1,21 @@
 """The bytes that a model's parts take on a device, worked out from its config alone."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from jaxinfer.models.adapters import adaptable_shapes
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.eagle_config import EagleConfig
+from jaxinfer.models.layers import Build
+from jaxinfer.models.parts import ModelParts
 from jaxinfer.models.shapes import tensor_bytes
 from jaxinfer.runtime.kv_type import kv_dtype
 from jaxinfer.runtime.placement import Placement
 from pallas_kernels.backend import SEGMENT, Backend
+from pallas_kernels.context import WholeContext
 
 _WAITING_SHARE = 1 / 8  # of a state's size, for the tokens that the GPU kernels keep waiting beside it
 
@@ -68,9 +73,12 @@ class Footprint:
     adapter_slots: int
     adapter_rank: int
 
-    @property
+    @cached_property
     def weights(self) -> int:
-        return weight_bytes(self.config, self.dtype) // self.shards + weight_bytes(self.drafter, self.dtype)
+        """The model's are counted as the backend pads and packs them."""
+        parts = ModelParts(self.config, Build(self.dtype, WholeContext(self.backend, max_length=0)))
+        size = sum(math.prod(held.shape) * held.dtype.itemsize for held in parts.weight_types().values())
+        return size // self.shards + weight_bytes(self.drafter, self.dtype)
 
     @property
     def adapters(self) -> int:

@@ -141,7 +141,7 @@ def layout_on(card, config, **options):
         ("qwen3.5-35b-a3b", H100, None, 16, 65536),
         ("qwen3.5-35b-a3b", H100, "fp8", 128, 262144),
         ("qwen3.5-9b", RTX_4090, None, 8, 16384),
-        ("qwen3.5-9b", L4, None, 1, 4096),
+        ("qwen3.5-9b", L4, None, 1, 4000),
         ("qwen3.5-9b", L4, "int8", 32, 65536),
     ],
 )

@@ -1,5 +1,6 @@
 """Start-up decisions, for devices and models that the test machine need not have."""
 
+import json
 import logging
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxinfer.checkpoint import open_checkpoint
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.options.engine import EngineOptions
 from jaxinfer.runtime import device as devices
 from jaxinfer.runtime import device_memory
@@ -16,7 +18,8 @@ from pallas_kernels.hopper import Hopper
 from pallas_kernels.mosaic import Card, Mosaic
 from pallas_kernels.portable import Portable
 
-LLAMA_8B = open_checkpoint(Path(__file__).parents[2] / "scripts" / "shapes" / "llama-3.1-8b").config
+SHAPES = Path(__file__).parents[2] / "scripts" / "shapes"
+LLAMA_8B = open_checkpoint(SHAPES / "llama-3.1-8b").config
 BFLOAT16, GB = jnp.dtype("bfloat16"), 10**9
 TOKEN_BYTES = 128 * 1024
 H100 = SimpleNamespace(platform="gpu")
@@ -50,6 +53,24 @@ def test_what_does_not_fit_is_refused_with_its_cure():
         layout(16 * GB)
     with pytest.raises(ValueError, match=r"too few for one request.*lower max_model_len"):
         layout(24 * GB, max_model_len=131072)
+
+
+@pytest.mark.parametrize(
+    ("stored", "sizes"),
+    [
+        (
+            {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128] * 2},
+            (32.1, 31.2),
+        ),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}, (16.9, 17.1)),
+    ],
+)
+def test_weights_count_as_the_backend_holds_them(stored, sizes):
+    shape = json.loads((SHAPES / "qwen3-30b-a3b" / "config.json").read_bytes())
+    config = ModelConfig.from_hf(shape | {"quantization_config": stored})
+    for backend, size in zip((Portable(False), Hopper(132)), sizes, strict=True):
+        with pytest.raises(ValueError, match=f"needs {size} GB for quantised weights"):
+            plan_layout(EngineOptions.parse({}), config, BFLOAT16, backend, False, GB)
 
 
 @pytest.mark.parametrize(("in_use", "expected"), [(0, 40), (30, 30)])
