@@ -1,5 +1,6 @@
 """The standard workloads, for any engine. This imports none, so that each has the GPU to itself."""
 
+import gc
 import json
 import random
 import time
@@ -203,5 +204,6 @@ def add_expert_flags(parser: ArgumentParser) -> None:
 
 
 def run(subject: Subject, args: Namespace) -> None:
+    gc.freeze()  # or one workload, by chance, pays 0.2 s for a collection of all that start-up left
     for name in args.workloads:
         report(name, **WORKLOADS[name](subject, args.repeats))

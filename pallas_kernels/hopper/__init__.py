@@ -18,11 +18,13 @@ from pallas_kernels.hopper.matmul import matmul
 from pallas_kernels.hopper.prefill_attention import plan_prefill, prefill_attention
 from pallas_kernels.hopper.shared_attention import attend_shared
 from pallas_kernels.hopper.tiles import estimated_us, expert_tiles_for, tiles_for
-from pallas_kernels.mosaic.attention import AttentionKernels, mma_attention
+from pallas_kernels.mosaic import HAS_MMA
+from pallas_kernels.mosaic.attention import AttentionKernels, DecodeKernel, mma_attention, mma_decode
 from pallas_kernels.mosaic.base import GpuBackend
 from pallas_kernels.mosaic.card import Card
 from pallas_kernels.mosaic.common import ROW_GROUP
 from pallas_kernels.mosaic.expert_work import Grouped
+from pallas_kernels.mosaic.fold import FEW_ROWS
 from pallas_kernels.mosaic.four_bit_ops import FourBitOps
 from pallas_kernels.mosaic.launch import Instructions
 from pallas_kernels.mosaic.nibbles import CODES_DTYPE
@@ -33,6 +35,7 @@ from pallas_kernels.quantize import Rows
 # Other heads take the mosaic kernels, which give the same bits.
 WGMMA_HEAD_SIZES = 64, 128
 WGMMA_PREFILL_SIZES = *WGMMA_HEAD_SIZES, 256
+WGMMA_DECODE_ROWS = 64
 EARLY_START_US = 10  # if its MLP's last matmul takes this long, a layer outlasts the launches of its kernels
 EXPANDS_FROM = 512  # rows, where wgmma gains more than it costs to expand a 4-bit weight first
 
@@ -63,10 +66,17 @@ class Hopper(FourBitOps, GpuBackend):
             )
         if heads.dim in WGMMA_HEAD_SIZES:
             kernels = kernels._replace(sharers=self.sms, attend_slabs=attend_shared)
-        if heads.dim in WGMMA_HEAD_SIZES and not heads.fp8:  # FP8 is widened fastest in registers
-            decode = partial(attend_parts, log2_scale=heads.log2_scale, sms=self.sms)
-            kernels = kernels._replace(workers=self.sms, attend_parts=decode)
         return kernels
+
+    def decode_kernel(self, heads: Heads, rows: int, resumes: bool) -> DecodeKernel:
+        """wgmma ends a part sooner. The mosaic kernel has two blocks on an SM, so that one's start hides
+        behind the other's reads. That wins with many parts or short ones, and it widens FP8 fastest."""
+        many = HAS_MMA and rows > (FEW_ROWS if resumes else WGMMA_DECODE_ROWS)
+        if many or heads.fp8 or heads.dim not in WGMMA_HEAD_SIZES:
+            return mma_decode(heads, self.gpu, self.instructions)
+        return DecodeKernel(
+            self.sms, partial(attend_parts, rows=rows, log2_scale=heads.log2_scale, sms=self.sms)
+        )
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         (*experts, width, depth), dtype = down_weight.shape, down_weight.dtype

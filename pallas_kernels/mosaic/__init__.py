@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import jax
 
 from pallas_kernels.backend import Heads, Projection
-from pallas_kernels.mosaic.attention import AttentionKernels, mma_attention
+from pallas_kernels.mosaic.attention import AttentionKernels, DecodeKernel, mma_attention, mma_decode
 from pallas_kernels.mosaic.base import GpuBackend
 from pallas_kernels.mosaic.card import Card
 from pallas_kernels.mosaic.expert_matmul import expert_matmul
@@ -49,6 +49,9 @@ class Mosaic(FourBitOps, GpuBackend):
 
     def attention_kernels(self, heads: Heads) -> AttentionKernels:
         return mma_attention(heads, self.card, self.instructions)
+
+    def decode_kernel(self, heads: Heads, rows: int, resumes: bool) -> DecodeKernel:
+        return mma_decode(heads, self.card, self.instructions)
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
         return False

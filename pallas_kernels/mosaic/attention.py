@@ -15,24 +15,28 @@ from pallas_kernels.mosaic.shared_attention import attend_shared
 
 
 class AttentionKernels(NamedTuple):
-    """The last three take the queries, the cache and the page table first."""
+    """The last two take the queries, the cache and the page table first."""
 
-    workers: int  # how many blocks of `attend_parts` run at once
-    sharers: int  # and of `attend_slabs`
+    sharers: int  # how many blocks of `attend_slabs` run at once
     plan_chunks: Callable[..., jax.Array]  # (spans, rows)
     attend_chunks: Callable[..., jax.Array]  # (work, sinks): rows outside the work may hold anything
     attend_slabs: Callable[..., jax.Array]  # (placed): the states of a shared plan's slabs
-    attend_parts: Callable[..., jax.Array]  # (work, out_ref, shared, sinks, rows=): each part's stored state
+
+
+class DecodeKernel(NamedTuple):
+    workers: int  # how many of its blocks run at once
+    attend_parts: Callable[..., jax.Array]  # (q, cache, page table, work, out_ref, shared, sinks): the states
 
 
 def mma_attention(heads: Heads, card: Card, uses: Instructions) -> AttentionKernels:
-    workers = card.sms * resident_blocks(heads, card)
-    parts = partial(attend_parts, heads=heads, workers=workers, uses=uses)
     return AttentionKernels(
-        workers,
-        workers,
+        card.sms * resident_blocks(heads, card),
         partial(plan_prefill, heads=heads),
         partial(prefill_attention, heads=heads, uses=uses),
         partial(attend_shared, uses=uses),
-        lambda *args, rows: parts(*args),
     )
+
+
+def mma_decode(heads: Heads, card: Card, uses: Instructions) -> DecodeKernel:
+    workers = card.sms * resident_blocks(heads, card)
+    return DecodeKernel(workers, partial(attend_parts, heads=heads, workers=workers, uses=uses))

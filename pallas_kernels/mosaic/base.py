@@ -14,7 +14,7 @@ from pallas_kernels.backend import Heads, Projected, SharedRange, State
 from pallas_kernels.delta import DeltaHeads, DeltaInputs, DeltaState, DeltaWeights, Runs, pool_type
 from pallas_kernels.kv_cache import INTERLEAVED
 from pallas_kernels.mosaic import combine, delta_plan, fold, gates, norm, rotary
-from pallas_kernels.mosaic.attention import AttentionKernels
+from pallas_kernels.mosaic.attention import AttentionKernels, DecodeKernel
 from pallas_kernels.mosaic.decode_plan import DecodePlan, plan_decode
 from pallas_kernels.mosaic.delta_plan import DeltaPlan
 from pallas_kernels.mosaic.delta_recurrence import delta_recurrence, waiting_type
@@ -41,6 +41,10 @@ class GpuBackend(LinearOps):
 
     @abstractmethod
     def attention_kernels(self, heads: Heads) -> AttentionKernels: ...
+
+    @abstractmethod
+    def decode_kernel(self, heads: Heads, rows: int, resumes: bool) -> DecodeKernel:
+        """For so many one-token rows, which perhaps resume from shared reads. The choice changes no bit."""
 
     def rms_norm(
         self,
@@ -107,7 +111,8 @@ class GpuBackend(LinearOps):
         sizes = SharedSizes(front, heads, max_length, kernels.sharers)
         placed = None if shared is None else place_shared(shared, spans, sizes)
         resume = placed.plan.resume if placed else None
-        return placed, plan_decode(spans, front, max_length, heads, kernels.workers, resume=resume), chunks
+        workers = self.decode_kernel(heads, front, resumes=bool(placed)).workers
+        return placed, plan_decode(spans, front, max_length, heads, workers, resume=resume), chunks
 
     def attention(
         self,
@@ -146,10 +151,11 @@ class GpuBackend(LinearOps):
         sinks: jax.Array | None = None,
     ) -> jax.Array:
         """The rows that do not decode keep what they hold in `into`. The plan resumes from `shared`."""
-        rows, width, kernels = len(plan.parts), acc_width(heads.dim), self.attention_kernels(heads)
+        rows, width = len(plan.parts), acc_width(heads.dim)
+        kernel = self.decode_kernel(heads, rows, resumes=shared is not None)
         in_place = into is not None and heads.dim == width
         out_ref = jax.new_ref(into if in_place else lax.empty((rows, heads.query, width), q.dtype))
-        states = kernels.attend_parts(q, cache, page_table, plan.work, out_ref, shared, sinks, rows=rows)
+        states = kernel.attend_parts(q, cache, page_table, plan.work, out_ref, shared, sinks)
         fold.fold_parts(states, plan.parts, heads, out_ref, sinks, fewest=2, uses=self.instructions)
         out = jax.freeze(out_ref)[:, :, : heads.dim]
         if into is None or in_place:
@@ -166,8 +172,9 @@ class GpuBackend(LinearOps):
     ) -> State:
         state, used = jnp.arange(len(ranges.row)), (ranges.first <= ranges.last).sum()
         work = jnp.stack([*ranges, state, jnp.broadcast_to(used, state.shape)], axis=1)
-        longest_first, kernels = work[jnp.argsort(ranges.first - ranges.last)], self.attention_kernels(heads)
-        states = kernels.attend_parts(q, cache, page_table, longest_first, None, None, None, rows=len(q))
+        longest_first = work[jnp.argsort(ranges.first - ranges.last)]
+        kernel = self.decode_kernel(heads, len(q), resumes=False)
+        states = kernel.attend_parts(q, cache, page_table, longest_first, None, None, None)
         return unpacked(states[:, :, : heads.group].reshape(len(work), heads.query, -1), heads.dim)
 
     def normalise(

@@ -41,13 +41,15 @@ def _fold_rows(
     heads: Heads,
     fewest: int,
     uses: Instructions,
+    at_once: int = 3,
 ) -> None:
     """Folds the rows that have at least `fewest` parts. A head is a KV head and a place in its group.
 
     `find(refs, part, *head)` is a stored state, and `finish(refs, row, *head, state)` takes a fold.
+    Where rows are many, a block loads `at_once` parts of each of its heads.
     """
     # A block keeps several loads in flight: of one head's parts if rows are few, else of several heads.
-    unroll, together = (16, 1) if len(parts) <= FEW_ROWS else (3, math.gcd(heads.group, 4))
+    unroll, together = (16, 1) if len(parts) <= FEW_ROWS else (at_once, math.gcd(heads.group, 4))
     each, width = math.gcd(len(parts), max(1, len(parts) // BLOCKS_OF_ROWS)), acc_width(heads.dim)
 
     def fold_row(refs: Any, row: jax.Array, first: jax.Array, count: jax.Array) -> None:
@@ -126,7 +128,8 @@ def fold_shared(
         ref[width + TOP], ref[width + TOTAL] = state.top.max(), state.total.max()
 
     states_ref = jax.new_ref(states)
-    _fold_rows("fold_shared", find, finish, (states_ref, listed, resume), parts, heads, fewest=2, uses=uses)
+    inputs = states_ref, listed, resume
+    _fold_rows("fold_shared", find, finish, inputs, parts, heads, fewest=2, uses=uses, at_once=6)
     return jax.freeze(states_ref)
 
 

@@ -142,7 +142,7 @@ def test_rows_that_fold_inside_the_kernel_keep_their_bits(name):
     table = np.stack([np.random.default_rng(i).permutation(160) for i in range(8)]).astype(np.int32)
 
     def attend(spare, q, cache, table, spans):
-        plan = plan_decode(spans, 8, 10000, heads, backend.attention_kernels(heads).workers, spare)
+        plan = plan_decode(spans, 8, 10000, heads, backend.decode_kernel(heads, 8, False).workers, spare)
         return backend.decode(q, cache, table, plan, heads)[:5]
 
     split, *crowded = (jit(partial(attend, spare))(q, cache, table, DECODES) for spare in (1024, 5, 0))

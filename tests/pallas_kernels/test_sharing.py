@@ -155,13 +155,14 @@ def test_under_a_window_a_pack_reads_through_the_table_that_has_freed_the_least(
 def final_states(backend, heads, q, cache, table, spans, numbers):
     """Before the division and the rounding, which would hide most differences."""
     rows, length, shared, resume = len(q), table.shape[1] * cache.shape[3], None, None
-    kernels = backend.attention_kernels(heads)
+    kernel = backend.decode_kernel(heads, rows, resumes=numbers is not None)
     if numbers is not None:
-        placed = place_shared(numbers, spans, SharedSizes(rows, heads, length, kernels.sharers))
+        sizes = SharedSizes(rows, heads, length, backend.attention_kernels(heads).sharers)
+        placed = place_shared(numbers, spans, sizes)
         shared, resume = backend.attend_shared(q, cache, table, placed), placed.plan.resume
-    work = plan_decode(spans, rows, length, heads, kernels.workers, spare=0, resume=resume).work
+    work = plan_decode(spans, rows, length, heads, kernel.workers, spare=0, resume=resume).work
     work = work.at[:, 4].set(work[:, 0])
-    states = kernels.attend_parts(q, cache, table, work, None, shared, None, rows=rows)
+    states = kernel.attend_parts(q, cache, table, work, None, shared, None)
     return unpacked(states[:, :, : heads.group], heads.dim)
 
 
@@ -173,15 +174,16 @@ HEADS += [Heads(2, 2, 96), Heads(6, 2, 256, window=700), Heads(5, 1, 512)]
 @pytest.mark.gpu_sharing
 @pytest.mark.parametrize("name", GPU_BACKENDS)
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_shared_reads_leave_the_same_float32_states(heads, name):
-    backend, rows, page_size = backend_named(name), 64, 16 if heads.dim == 64 else 64
+@pytest.mark.parametrize("rows", [16, 64])  # on Hopper, each resumes in another kernel
+def test_shared_reads_leave_the_same_float32_states(rows, heads, name):
+    backend, page_size = backend_named(name), 16 if heads.dim == 64 else 64
     attend, width = jit(partial(final_states, backend, heads)), 16384 // page_size
     q = normal(0, rows, heads.kv, heads.group + -heads.group % 8, heads.dim, scale=2)
     cache = jax.random.normal(
         jax.random.key(0), (2**17 // page_size, 2, heads.kv, page_size, heads.dim), q.dtype
     )
     for seed in range(8):
-        live = rows - 8 * seed
+        live = rows - (rows - 8) // 7 * seed
         pages, positions = random_tree(seed, live, page_size, longest_branch=1500 if seed % 2 else 3000)
         table = np.zeros((rows, width), np.int32)
         table[:live, : as_table(pages).shape[1]] = as_table(pages) % len(cache)
