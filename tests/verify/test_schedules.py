@@ -10,7 +10,7 @@ from jaxinfer.engine.limits import Limits
 from jaxinfer.engine.stats import Stats
 from jaxinfer.verify.disturbances import _preempted
 from jaxinfer.verify.subject import Trial
-from jaxinfer.verify.traffic import NEW_TOKENS, make_traffic
+from jaxinfer.verify.traffic import NEW_TOKENS, Entry, make_traffic
 from pallas_kernels.backend import SEGMENT
 from tests.engine.test_scheduler import FakeDevice, plain_request
 
@@ -28,7 +28,7 @@ def test_it_admits_every_request_and_preempts(ranks, page_size):
         for _ in range(1000):
             engine.step()
         assert not engine.unfinished
-        return Trial([[("", token, []) for token in r.token_ids] for r in requests], stats, "")
+        return Trial([[Entry("", token, []) for token in r.token_ids] for r in requests], stats, "")
 
     traffic = make_traffic(256, 400, 0)
     subject = SimpleNamespace(layout=SimpleNamespace(limits=roomy), run=run)
