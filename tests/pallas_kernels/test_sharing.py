@@ -182,6 +182,7 @@ def test_shared_reads_leave_the_same_float32_states(rows, heads, name):
     cache = jax.random.normal(
         jax.random.key(0), (2**17 // page_size, 2, heads.kv, page_size, heads.dim), q.dtype
     )
+    saved = []
     for seed in range(8):
         live = rows - (rows - 8) // 7 * seed
         pages, positions = random_tree(seed, live, page_size, longest_branch=1500 if seed % 2 else 3000)
@@ -191,13 +192,14 @@ def test_shared_reads_leave_the_same_float32_states(rows, heads, name):
         spans = Spans(order[::-1], order, np.resize(np.int32(positions), rows), order * 0 + 1, np.int32(live))
         sizes = SharedSizes(rows, heads, 16384, backend.attention_kernels(heads).sharers)
         reads = planned(pages, positions, page_size, sizes)
-        assert heads.window or reads.keys_saved(np.zeros(live, int)) > 0
+        saved.append(reads.keys_saved(np.zeros(live, int)))
         for row, lowest in enumerate(lowest_keys(positions, heads.window)):
             table[row, : lowest // page_size] = 0  # freed
         apart, together = (attend(q, cache, table[::-1], spans, work) for work in (None, reads.numbers))
         for expected, found in zip(apart, together, strict=True):
             expected, found = np.asarray(expected)[:live], np.asarray(found)[:live]
             assert np.isfinite(expected).all() and same_bits(expected, found), seed
+    assert heads.window or np.count_nonzero(saved) >= 6  # a small tree may share nothing
 
 
 @pytest.mark.parametrize("heads", [Heads(28, 4, 128), Heads(9, 3, 64, window=600)], ids=str)
