@@ -7,7 +7,8 @@ import jax
 
 def compiler_options(platform: str, early_start: bool = False) -> dict[str, Any]:
     """With `early_start`, a Hopper kernel starts while the one before it ends. That rules out a CUDA graph,
-    so it pays only if the kernels take longer to run than the host does to launch them."""
+    so it pays only if the kernels take longer to run than the host does to launch them.
+    On a CPU, each of XLA's ops then starts at once on one thread, and does not wait for others to wake."""
     options: dict[str, Any] = {
         "xla_allow_excess_precision": False,
         # XLA's defaults, which the host program's JAX settings could otherwise change.
@@ -18,6 +19,8 @@ def compiler_options(platform: str, early_start: bool = False) -> dict[str, Any]
     if jax.__version_info__ < (0, 11):
         options["exec_time_optimization_effort"] = 0.0
     if platform == "cpu":
+        if early_start:
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
         return options | {
             "xla_cpu_enable_fast_math": False,
             "xla_cpu_enable_fast_min_max": False,

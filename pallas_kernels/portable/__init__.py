@@ -45,6 +45,9 @@ from pallas_kernels.quantize import (
 from pallas_kernels.routing import Routes, Routing
 from pallas_kernels.spans import KeyRanges, QueryTiles, Spans, query_tiles
 
+# In a layer this small, waking a CPU's thread takes longer than the op that it would share.
+_FEW_ROWS, _SMALL_WEIGHT = 8, 2**22
+
 
 def _bits(dtype: DTypeLike) -> np.dtype:
     """Pools hold integers, since on a CPU a bfloat16 scatter copies its whole operand."""
@@ -72,7 +75,9 @@ class Portable:
             register_matmuls()
 
     def starts_early(self, rows: int, down_weight: jax.ShapeDtypeStruct) -> bool:
-        return False
+        """Not with experts or quantised weights: XLA's own ops copy or widen those, and need the threads."""
+        is_plain = down_weight.ndim == 2 and down_weight.dtype in (jnp.bfloat16, jnp.float32)
+        return self.on_cpu and is_plain and rows <= _FEW_ROWS and down_weight.size <= _SMALL_WEIGHT
 
     def pack(self, weight: jax.Array) -> jax.Array:
         return weight

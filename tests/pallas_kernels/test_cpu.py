@@ -16,8 +16,10 @@ from pallas_kernels.cpu.compiler import Processor, this_processor
 from pallas_kernels.cpu.ffi import OFFSETS
 from pallas_kernels.cpu.matmul import matmul
 from pallas_kernels.kv_cache import FP8
+from pallas_kernels.portable import Portable
+from pallas_kernels.portable.dense import gated
 from pallas_kernels.spans import KeyRanges
-from tests.pallas_kernels.harness import normal, same_bits
+from tests.pallas_kernels.harness import jit, normal, same_bits, shaped
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU as JAX's device")
 
@@ -133,3 +135,21 @@ def test_the_offsets_are_those_of_xlas_header():
     )
     command = ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-I", jax.ffi.include_dir(), "-"]
     subprocess.run(command, input='#include "xla/ffi/api/c_api.h"\n' + checks, text=True, check=True)
+
+
+def test_only_a_small_plain_layer_keeps_its_ops_on_one_thread():
+    starts_early, small = Portable(on_cpu=True).starts_early, shaped(576, 1536)
+    assert starts_early(2, small) and not starts_early(16, small)
+    others = shaped(4096, 14336), shaped(4, 576, 1536), shaped(576, 1536, dtype=jnp.int8)
+    assert not any(starts_early(2, weight) for weight in others)
+    assert not Portable(on_cpu=False).starts_early(2, small)
+
+
+def test_an_early_start_shares_no_op_among_threads_and_moves_no_bit():
+    def activate(gate, up):
+        return gated(gate, up, "silu")
+
+    args = [jnp.asarray(normal(seed, 8, 1536), jnp.float32) for seed in range(2)]
+    early = jit(activate, early_start=True).lower(*args).compile()
+    assert 'outer_dimension_partitions":["' not in early.as_text()
+    assert same_bits(early(*args), jit(activate)(*args))
